@@ -41,30 +41,53 @@ def test_each_sample_once_within_the_limits(lengths, layout, known):
         assert not known or len(piece) * lengths[piece].max() <= (layout.micro_tokens or np.inf)
 
 
-@seeded
-@given(step_lengths, layouts)
-def test_one_process_gets_the_cheapest_cut(lengths, layout):
-    """The reference tries every division; it first avoids single rows where they are refused."""
-    layout = replace(layout, processes=1)
+def cheapest(lengths, layout):
+    """Tries every division. It gives the fewest refused single rows, and then the least cost."""
     descending = sorted(lengths, reverse=True)
 
     @cache
-    def cheapest(start):
+    def onward(start):
         if start == len(descending):
             return (0, 0)
         options = []
         for rows in range(1, len(descending) - start + 1):
             padded = rows * descending[start]
             if rows <= (layout.micro_batch or rows) and padded <= (layout.micro_tokens or padded):
-                singles, total = cheapest(start + rows)
+                singles, total = onward(start + rows)
                 options.append(
                     (singles + (rows < layout.least_rows), total + padded + layout.call_cost)
                 )
         return min(options)
 
+    return onward(0)
+
+
+@seeded
+@given(step_lengths, layouts)
+def test_one_process_gets_the_cheapest_cut(lengths, layout):
+    """No division is cheaper at the same peak, and a higher peak would save little."""
+    layout = replace(layout, processes=1)
     pieces = pieces_of(cut(len(lengths), lengths, layout))
     singles = sum(len(piece) < layout.least_rows for piece in pieces)
-    assert (singles, sum(cost(piece, lengths, layout) for piece in pieces)) == cheapest(0)
+    total = sum(cost(piece, lengths, layout) for piece in pieces)
+    peak = max(len(piece) * lengths[piece].max() for piece in pieces)
+    assert (singles, total) == cheapest(lengths, replace(layout, micro_tokens=peak))
+    fewest_singles, least_total = cheapest(lengths, layout)
+    assert singles == fewest_singles
+    assert total <= 1.05 * least_total
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_truncated_samples_do_not_form_one_huge_piece(processes):
+    lengths = np.array([512] * 6 + list(range(400, 10, -15)))
+    shares = cut(len(lengths), lengths, Layout(processes, micro_batch=8))
+    assert max(len(piece) * lengths[piece].max() for piece in pieces_of(shares)) <= 3 * 512
+    assert all(any(lengths[piece.positions].max() == 512 for piece in share) for share in shares)
+
+
+def test_samples_of_nearly_one_length_stay_in_large_pieces():
+    lengths = np.array([512, 511] * 16)
+    assert [len(piece) for piece in pieces_of(cut(32, lengths, Layout(1, 16)))] == [16, 16]
 
 
 @seeded

@@ -2,6 +2,9 @@
 
 The cut is a pure function of the step's lengths and the layout. A piece costs its padded tokens
 (rows x longest) plus a fixed amount for the call.
+
+The cheapest cut often has one huge piece, of the samples that were truncated to one length. It
+would set the peak memory, and put all the dearest tokens on one rank, so it is split.
 """
 
 import heapq
@@ -20,6 +23,8 @@ from samestep.arguments import Integers
 CPU_CALL_COST = 48
 GPU_CALL_COST = 1024
 
+# A piece is split above this many times the average piece, and this many times a call's cost.
+_OUTLIER_RATIO, _OUTLIER_CALLS = 1.5, 24
 # In bitwise mode a rank holds a gradient for each run of pieces that it cannot add up alone.
 _MOST_SCATTERED_PIECES = 4
 _UNLIMITED = 1 << 62
@@ -112,6 +117,10 @@ def _ragged_cut(lengths: Integers, layout: Layout, processes: int) -> list[list[
     order = np.argsort(-lengths, kind="stable").astype(np.int64)
     descending = lengths[order]
     runs = _cheapest_runs(descending.tolist(), layout)
+    sizes = [(stop - start) * int(descending[start]) for start, stop in runs]
+    if max(sizes) > (limit := _outlier_limit(sizes, int(descending[0]), layout)):
+        layout = replace(layout, micro_tokens=limit)
+        runs = _cheapest_runs(descending.tolist(), layout)
     if processes == 1:
         return [[order[start:stop] for start, stop in runs]]
     shares = []
@@ -121,6 +130,14 @@ def _ragged_cut(lengths: Integers, layout: Layout, processes: int) -> list[list[
             recut = _cheapest_runs(descending[own].tolist(), layout)
             shares.append([order[own[start:stop]] for start, stop in recut])
     return shares
+
+
+def _outlier_limit(sizes: list[int], longest: int, layout: Layout) -> int:
+    # With room for three rows, a model with BatchNorm is never left a single one.
+    least = (2 * layout.least_rows - 1) * longest
+    return max(
+        int(_OUTLIER_RATIO * sum(sizes) / len(sizes)), _OUTLIER_CALLS * layout.call_cost, least
+    )
 
 
 def _cheapest_runs(lengths: list[int], layout: Layout) -> list[tuple[int, int]]:
