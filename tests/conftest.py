@@ -11,6 +11,14 @@ def ranks():
     pool.close()
 
 
+@pytest.fixture(params=["shared memory", "gloo"])
+def transport(request, ranks):
+    """Runs a test with `ranks` as on one host, and again as on several."""
+    ranks.environment = {"SAMESTEP_SHARED_MEMORY": str(int(request.param != "gloo"))}
+    yield request.param
+    ranks.environment = {}
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -15,6 +15,7 @@ TIMEOUT = 180
 class Ranks:
     def __init__(self):
         self._workers = []
+        self.environment = {}
 
     def __call__(self, processes, function, *args, **kwargs):
         """Each rank's result. Any exception fails the test."""
@@ -47,7 +48,15 @@ class Ranks:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 for rank, pipe in enumerate(pipes):
-                    task = (f"{folder}/store", rank, processes, function, args, kwargs)
+                    task = (
+                        f"{folder}/store",
+                        rank,
+                        processes,
+                        self.environment,
+                        function,
+                        args,
+                        kwargs,
+                    )
                     pipe.send_bytes(cloudpickle.dumps(task))
                 deadline, outcomes = time.monotonic() + TIMEOUT, []
                 for rank, pipe in enumerate(pipes):
@@ -66,10 +75,12 @@ def _serve(pipe):
     multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
     while True:
         try:
-            store, rank, processes, function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
+            task = cloudpickle.loads(pipe.recv_bytes())
         except EOFError:
             return
+        store, rank, processes, variables, function, args, kwargs = task
         environment = dict(os.environ)
+        os.environ.update(variables)
         torch.set_num_threads(1)
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=processes)
         try:

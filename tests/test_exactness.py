@@ -63,11 +63,12 @@ def test_wrappers_match(ranks, wrapper, processes):
 
 @pytest.mark.parametrize("bitwise", [False, True])
 @pytest.mark.parametrize("processes", [2, 3])
-def test_a_model_large_enough_for_buckets_matches(ranks, processes, bitwise):
+def test_a_model_large_enough_for_buckets_matches(ranks, transport, processes, bitwise):
     def train():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("samestep.gradients.plain_sum.SMALL_BYTES", 0)
             patch.setattr("samestep.parallel.tensors._CPU_BUCKET_BYTES", 400)
+            patch.setattr("samestep.parallel.host.LANE_BYTES", 256)
             return tagging.train(DATA, plan, micro_batch=2, clip_norm=0.3, bitwise=bitwise)
 
     plan = ss.Plan(len(DATA), batch_size=7, epochs=2)

@@ -132,8 +132,9 @@ def test_a_ddp_wrapper_that_has_trained_and_has_buffers_survives_an_empty_rank(r
     assert_close(first, second, tolerance=0)
 
 
+@pytest.mark.parametrize("transport", ["gloo"], indirect=True)
 @pytest.mark.parametrize(("width", "reductions"), [(10, 0), (20_000, 1)])
-def test_gradients_cross_processes_once_a_step(ranks, width, reductions):
+def test_gradients_cross_processes_once_a_step(ranks, transport, width, reductions):
     """Small ones travel with the ranks' one message."""
 
     def collectives():
@@ -324,6 +325,18 @@ def test_gradients_that_share_memory_are_kept_apart():
     assert_close([parameter.grad for parameter in model], [torch.ones(3) / 3] * 2, tolerance=1e-7)
 
 
+def test_gradients_that_overlap_in_part_are_kept_apart():
+    model = nn.ParameterList([torch.zeros(size) for size in (2, 4, 3, 3)])
+
+    def loss(x):
+        return Mean((x * (torch.cat([*model][:2]) + torch.cat([*model][2:]))).sum(1))
+
+    data = torch.arange(30.0).view(5, 6)
+    ss.backward(model, data.split(3), loss)
+    gradients = torch.cat([parameter.grad for parameter in model])
+    assert_close(gradients, data.mean(0).repeat(2), tolerance=1e-6)
+
+
 def test_a_parameter_that_only_masked_samples_use_gets_zero_as_in_the_whole_batch():
     model = nn.ModuleList([Scalar(), Scalar()])
     batches = [(0, [2.0], [True]), (1, [4.0], [False])]
@@ -394,7 +407,7 @@ def test_fsdp_keeps_apart_heads_of_one_shape_that_different_ranks_use(ranks):
 
 
 @pytest.mark.parametrize("channels", [2, 256])
-def test_a_gradient_keeps_its_parameters_strides(ranks, channels):
+def test_a_gradient_keeps_its_parameters_strides(ranks, transport, channels):
     """Fused optimizers walk a parameter and its gradient in memory order."""
 
     def compute():

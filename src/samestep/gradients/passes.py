@@ -17,7 +17,7 @@ from samestep.parallel.buffers import Buffers
 from samestep.parallel.group import Group, shared
 from samestep.parallel.modules import Modules
 from samestep.parallel.share import Call, Share, is_out_of_memory
-from samestep.parallel.tensors import is_sharded, local
+from samestep.parallel.tensors import is_sharded, local_gradients
 from samestep.terms.ledger import Ledger, Totals
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ class Job:
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     loss_scale: float | None = None
     bitwise: bool = False
+    trains_all: bool = False
+    """Whether `parameters` is known to hold all of the modules' that need a gradient."""
 
     @property
     def title(self) -> str:
@@ -170,7 +172,7 @@ class Passes:
         same_shapes = len({report.buffer_shapes for report in reports}) == 1
         self.buffers.share(job.group, source, same_shapes=same_shapes)
         with_gradient = [parameter for parameter in job.parameters if parameter.grad is not None]
-        sheet, norms = ledger.read(*_norms([local(p.grad) for p in with_gradient]))
+        sheet, norms = ledger.read(*_norms(local_gradients(with_gradient)))
         if early:
             gradient = Gradient(Totals([report.sheet for report in reports]), math.hypot(*norms))
         else:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from samestep.gradients.shards import ShardUsage
-from samestep.parallel.group import SMALL_BYTES, Group
+from samestep.parallel.group import Group
 from samestep.parallel.modules import Modules
 from samestep.parallel.tensors import add_up_gradients, flatten, is_sharded, local, take_gradients
+from samestep.parallel.wires import SMALL_BYTES
 
 
 class Usage(NamedTuple):
@@ -24,14 +25,19 @@ class Usage(NamedTuple):
 
 
 def separate_gradients(parameters: Sequence[Tensor]) -> None:
-    """Autograd can leave two parameters one gradient's memory, which we then change in place."""
-    addresses = set()
-    for parameter in parameters:
-        gradient = parameter.grad
-        if type(gradient) is Tensor and not gradient.is_sparse:
-            if (address := gradient.data_ptr()) in addresses:
-                parameter.grad = gradient.clone()
-            addresses.add(address)
+    """Autograd can leave gradients that overlap in memory, which we then change in place."""
+    spans = sorted(
+        (gradient.data_ptr(), gradient.nbytes, index)
+        for index, parameter in enumerate(parameters)
+        if type(gradient := parameter.grad) is Tensor and not gradient.is_sparse
+    )
+    taken_until = 0
+    for start, size, index in spans:
+        if start < taken_until:
+            parameter: Any = parameters[index]
+            parameter.grad = parameter.grad.clone()
+        else:
+            taken_until = start + size
 
 
 class PlainSum:

@@ -17,6 +17,7 @@ from samestep.errors import InputError
 from samestep.gradients.plain_sum import separate_gradients
 from samestep.gradients.running_statistics import Observation, RunningStatistics
 from samestep.parallel.group import Group
+from samestep.parallel.lanes import add_up, fits_lanes
 from samestep.parallel.modules import Modules
 from samestep.parallel.tensors import buckets, carrier, flatten, unflatten_into
 
@@ -102,7 +103,30 @@ class TreeSum:
         unused = set.intersection(*(report.unused for report in reports))
         used = [index for index in range(len(self._parameters)) if index not in unused]
         for bucket in buckets([self._parameters[index] for index in used]):
-            self._reduce_bucket([used[place] for place in bucket], reports)
+            indices = [used[place] for place in bucket]
+            if fits_lanes(self._group, self._parameters[indices[0]]):
+                self._reduce_in_lanes(indices, reports)
+            else:
+                self._reduce_bucket(indices, reports)
+
+    def _reduce_in_lanes(self, indices: list[int], reports: Sequence[Holdings]) -> None:
+        nodes = [node for report in reports for node in report.nodes]
+
+        def finish_tree(rows: list[Tensor]) -> Tensor:
+            tree: Tree[Tensor] = Tree(Tensor.add_)
+            for node, row in zip(nodes, rows, strict=True):
+                tree.insert(node, row)
+            return tree.total()
+
+        parameters = [self._parameters[index] for index in indices]
+        own = [
+            [_take(gradients, index, self._parameters[index]) for index in indices]
+            for gradients in self._tree.nodes.values()
+        ]
+        totals = own[0] if own else [torch.empty_like(parameter) for parameter in parameters]
+        add_up(self._group, own, [len(report.nodes) for report in reports], finish_tree, totals)
+        for parameter, total in zip(parameters, totals, strict=True):
+            parameter.grad = total
 
     @torch.no_grad()
     def _reduce_bucket(self, indices: list[int], reports: Sequence[Holdings]) -> None:

@@ -1,33 +1,31 @@
 """How ranks take decisions together.
 
-Every meeting of the ranks opens with `exchange`, whose size on the wire all ranks know
-beforehand. So a rank that has failed, or is somewhere else in the program, is noticed by all, where
-two different collectives would hang or abort. No user code runs between an exchange and the
-tensor collectives that follow it.
+Every meeting of the ranks opens with `exchange`, which pairs with any other exchange. So a rank
+that has failed, or is somewhere else in the program, is noticed by all, where two different
+collectives would hang or abort. No user code runs between an exchange and the tensor collectives
+that follow it.
 """
 
+import mmap
 import pickle
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from samestep.errors import InputError, PeerError, warn
+from samestep.parallel import host
 from samestep.parallel.joining import failure, is_joined, join
+from samestep.parallel.wires import GlooWire, Patience, SocketWire, WireError
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 
-SMALL_BYTES = 1 << 17
-"""Up to this much, over all ranks, is cheaper inside an exchange than in its own collective."""
-
-_MESSAGE_BYTES = 1024
-_HEADER_BYTES = 8
 _FAILED = "failed"
 _SHARED = "_samestep_shared"
 _FAILURE_KEY = "samestep/failure"
@@ -52,7 +50,18 @@ class Group:
         self.own_signal = 0
         """A signal that asked this process to stop. It rides on the next exchange."""
         self.agreed_signal = 0
-        self._width = _MESSAGE_BYTES
+        self.memory: mmap.mmap | None = None
+        """What the ranks share, if they are on one host."""
+        self._wire: GlooWire | SocketWire | None = None if control is None else GlooWire(control)
+
+    def link_host(self) -> None:
+        """Use the quicker ways of one host, if the ranks are on one. Every rank must call."""
+        with self.together():
+            link = host.link(
+                self.rank, self.size, partial(self.exchange, "the ranks' first meeting")
+            )
+        if link is not None:
+            self._wire, self.memory = link
 
     def exchange(self, meeting: str, payload: T) -> list[T]:
         """Every rank's payload, by rank. `meeting` says what this rank is doing."""
@@ -62,7 +71,7 @@ class Group:
             return [payload]
         try:
             messages = self._gather((meeting, self.own_signal, payload), dist.default_pg_timeout)
-        except RuntimeError as error:
+        except WireError as error:
             raise shared(self._lost_peer(meeting)) from error
         meetings, signals, payloads = zip(*messages, strict=True)
         if _FAILED in meetings:
@@ -110,30 +119,10 @@ class Group:
         return _left(self.rank, meeting)
 
     def _gather(self, message: tuple[str, int, Any], timeout: timedelta) -> list[Any]:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        data = len(data).to_bytes(_HEADER_BYTES) + data
-        frames = self._all_gather(data[: self._width], self._width, message[0], timeout)
-        longest = _HEADER_BYTES + max(int.from_bytes(frame[:_HEADER_BYTES]) for frame in frames)
-        if longest > self._width:
-            frames = self._all_gather(data, longest, message[0], timeout)
-            if longest * self.size <= 2 * SMALL_BYTES:
-                self._width = longest + _MESSAGE_BYTES  # The next step's will be as long.
-        return [pickle.loads(frame[_HEADER_BYTES:]) for frame in frames]
-
-    def _all_gather(
-        self, data: bytes, width: int, meeting: str, timeout: timedelta
-    ) -> list[memoryview]:
-        assert self.control is not None
-        own = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.uint8)
-        received = own.new_empty(self.size, width)
-        work = self.control.allgather(list(received), own, timeout=timeout)
-        try:
-            work.wait(_WARN_AFTER)
-        except RuntimeError:
-            if not work.is_completed():
-                _warn_of_wait(self.rank, meeting)
-            work.wait()
-        return [row.data for row in received.numpy()]
+        assert self._wire is not None
+        patience = Patience(timeout, _WARN_AFTER, partial(_warn_of_wait, self.rank, message[0]))
+        frames = self._wire.gather(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), patience)
+        return list(map(pickle.loads, frames))
 
 
 class _Announcer:
@@ -185,7 +174,10 @@ def current_group(meeting: str) -> Group:
     join()
     world = dist.group.WORLD if is_joined() and dist.get_world_size() > 1 else None
     if world is not _current[0]:
-        _current = (world, Group(None if world is None else _new_control_group(meeting)))
+        group = Group(None if world is None else _new_control_group(meeting))
+        if world is not None:
+            group.link_host()
+        _current = (world, group)
     return _current[1]
 
 

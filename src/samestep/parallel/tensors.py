@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.parallel.group import Group
+from samestep.parallel.lanes import add_up, fits_lanes
 
 # A CPU's are smaller, since fresh memory costs it more than another collective does.
 _CPU_BUCKET_BYTES, _GPU_BUCKET_BYTES = 4 << 20, 32 << 20
@@ -24,6 +26,15 @@ def local(tensor: Any) -> Tensor:
     """This rank's dense values of a plain, sharded or sparse tensor; it shares their memory."""
     values: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return values._values() if values.is_sparse else values
+
+
+def local_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """`local` of each gradient that there is."""
+    return [
+        gradient if type(gradient) is Tensor and not gradient.is_sparse else local(gradient)
+        for parameter in parameters
+        if (gradient := parameter.grad) is not None
+    ]
 
 
 def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
@@ -73,6 +84,10 @@ def add_up_gradients(group: Group, parameters: Sequence[Any]) -> None:
     sent = []
     for indices in list(buckets([parameter.grad for parameter in parameters])):
         bucket = [parameters[index] for index in indices]
+        if fits_lanes(group, bucket[0]):
+            own = [parameter.grad for parameter in bucket]
+            add_up(group, [own], [1] * group.size, partial(reduce, Tensor.add_), own)
+            continue
         flat = _as_one([parameter.grad for parameter in bucket])
         for parameter in bucket:
             parameter.grad = None
