@@ -56,3 +56,17 @@ def test_a_classifier_needs_no_count(ranks, tmp_path, head):
     for run in ranks(2, fine_tune, tmp_path / "ours", head, 4, SameStepTrainer, batch_size=12):
         # The stock Trainer adds its losses in float32.
         assert_close(run, expected, 1e-6)
+
+
+class OwnClipping(transformers.Trainer):
+    def _clip_grad_norm(self, model):
+        self.model.classifier.weight.grad.data.mul_(7)
+        return super()._clip_grad_norm(model)
+
+
+@pytest.mark.parametrize("bases", [(OwnClipping, SameStepTrainer), (SameStepTrainer, OwnClipping)])
+def test_a_subclass_that_clips_gets_the_unclipped_gradient(ranks, tmp_path, bases):
+    [expected] = ranks(1, fine_tune, tmp_path / "stock", "Token", 12, OwnClipping)
+    kind = type("Both", bases, {})
+    [run] = ranks(1, fine_tune, tmp_path / "ours", "Token", 4, kind, batch_size=12)
+    assert_close(run, expected, 1e-6)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from samestep.errors import InputError, warn
-from samestep.gradients.engine import compute_gradient, scale_gradients, transaction
+from samestep.gradients.engine import clip_factor, compute_gradient, scale_gradients, transaction
 from samestep.gradients.faults import explain_no_update, scale_of, within_range
 from samestep.gradients.means import Expectations
 from samestep.gradients.passes import Gradient, Job
@@ -34,11 +34,17 @@ class Backward:
         self._is_first = True
 
     def __call__(
-        self, job: Job, loss: Callable[[Any], Mean], scaler: Any, plan: Plan, number: int
+        self,
+        job: Job,
+        loss: Callable[[Any], Mean],
+        scaler: Any,
+        plan: Plan,
+        number: int,
+        clip_norm: float | None,
     ) -> Gradient:
         """Leave the gradient in `.grad`, scaled as `scaler` expects, or None if it does not apply.
 
-        Every rank must call.
+        With no loss scale it is also clipped to `clip_norm`. Every rank must call.
         """
         if self._is_first:
             self._is_first = False
@@ -52,7 +58,8 @@ class Backward:
                 # Also when unchanged: it forgets the `unscale_` of a step that made no update.
                 scaler.update(job.loss_scale if gradient.applies else scale)
             if gradient.applies:
-                scale_gradients(job.parameters, gradient.factor * (job.loss_scale or 1))
+                clip = 1.0 if clip_norm is None else clip_factor(gradient.norm, clip_norm)
+                scale_gradients(job.parameters, gradient.factor * (job.loss_scale or clip))
             else:
                 passes.reset()
                 explain_no_update(job, gradient, plan.samples(number), skips=self._skips)

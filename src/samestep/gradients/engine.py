@@ -10,17 +10,14 @@ from samestep.errors import InputError
 from samestep.gradients.joint import joint_gradient
 from samestep.gradients.means import Counts, Expectations, mean_gradient
 from samestep.gradients.passes import CutChanged, Gradient, Job, Passes
-from samestep.parallel.tensors import local
+from samestep.parallel.tensors import local_gradients
 from samestep.terms import Joint, Loss
 
 
 @contextmanager
 def transaction(job: Job) -> Iterator[Passes]:
     """Passes whose buffers and gradients are undone on an error; other gradients never change."""
-    trained = set(map(id, job.parameters))
-    others = {
-        p: p.grad for p in job.modules.parameters() if p.requires_grad and id(p) not in trained
-    }
+    others = {} if job.trains_all else _other_gradients(job)
     for parameter in others:
         parameter.grad = None
     passes = Passes(job)
@@ -33,6 +30,11 @@ def transaction(job: Job) -> Iterator[Passes]:
     finally:
         for parameter, gradient in others.items():
             parameter.grad = gradient
+
+
+def _other_gradients(job: Job) -> dict[Tensor, Tensor | None]:
+    trained = set(map(id, job.parameters))
+    return {p: p.grad for p in job.modules.parameters() if p.requires_grad and id(p) not in trained}
 
 
 def compute_gradient(
@@ -76,5 +78,5 @@ def clip_factor(norm: float, limit: float) -> float:
 
 
 def scale_gradients(parameters: Sequence[Tensor], factor: float) -> None:
-    if factor != 1 and (gradients := [local(p.grad) for p in parameters if p.grad is not None]):
+    if factor != 1 and (gradients := local_gradients(parameters)):
         torch._foreach_mul_(gradients, factor)

@@ -12,7 +12,7 @@ from samestep.adapting.plans import warn_of_long_schedule
 from samestep.errors import InputError
 from samestep.lightning.loaders import Notify
 
-_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
 def refuse_accumulation(trainer: Any) -> None:
@@ -107,7 +107,9 @@ def check_any(trainer: Any, notify: Notify) -> None:
 
 
 def _is_users(method: Any) -> bool:
-    return inspect.ismethod(method) and method.__module__.partition(".")[0] not in _LIGHTNING
+    return (
+        inspect.ismethod(method) and method.__module__.partition(".")[0] not in LIGHTNING_PACKAGES
+    )
 
 
 def _reads(method: Any, wanted: str) -> bool:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
@@ -11,8 +12,10 @@ from torch import Tensor
 from samestep import arguments
 from samestep.adapting.counts import Count, require_count
 from samestep.adapting.plans import FORMAT, require_same_plan
+from samestep.adapting.stack import on_fresh_stack
 from samestep.arguments import optional_whole_number
 from samestep.errors import InputError, warn
+from samestep.lightning.clipping import Clipping
 from samestep.lightning.clock import count_uneven_epochs, count_validation_in_steps
 from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import Options
@@ -128,8 +131,14 @@ class SameStep(Ranks):
         self._undo.callback(setattr, connector, "use_distributed_sampler", injects)
         if trainer.state.fn == "fit":
             self._steps = None
-            self._training = Training(trainer, self._group, count, self._on_nonfinite, self._notify)
+            clipping = Clipping(trainer, self._undo)
+            self._training = Training(
+                trainer, self._group, count, clipping, self._on_nonfinite, self._notify
+            )
             self._undo.callback(self._training.release_schedulers)
+            if "run" not in vars(loop := trainer.fit_loop):
+                loop.run = partial(on_fresh_stack, loop.run)
+                self._undo.callback(delattr, loop, "run")
             count_validation_in_steps(trainer)
             if self._options.batch_tokens or self._options.tail == "carry":
                 count_uneven_epochs(trainer)

@@ -9,6 +9,7 @@ from torch import Tensor
 from samestep.adapting.steps import Backward, trained_parameters
 from samestep.errors import InputError
 from samestep.gradients.passes import Job
+from samestep.lightning.clipping import Clipping
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.epoch import Epoch
 from samestep.lightning.loaders import Notify
@@ -26,7 +27,13 @@ class Training:
     """The state of one `fit`."""
 
     def __init__(
-        self, trainer: Any, group: Group, count: Counter, on_nonfinite: str, notify: Notify
+        self,
+        trainer: Any,
+        group: Group,
+        count: Counter,
+        clipping: Clipping,
+        on_nonfinite: str,
+        notify: Notify,
     ) -> None:
         self.resumed: Any = {"values": {}, "metrics": {}}
         """What the epoch had logged before this `fit`, should it start within one."""
@@ -35,9 +42,12 @@ class Training:
         self._trainer = trainer
         self._group = group
         self._count = count
+        self._clipping = clipping
         self._notify = notify
         self._backward = Backward(on_nonfinite)
         self._view: tuple[Modules, Epoch] | None = None
+        self._own: list[Any] = []
+        """The module's parameters, as found with `_view`."""
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._outputs: set[Any] = set()
         self._held: list[tuple[Any, int]] = []
@@ -47,13 +57,15 @@ class Training:
         self.release_schedulers()
         modules, epoch = self._look(step)
         tally = epoch.tally
-        parameters = trained_parameters(modules.parameters(), self._trainer.optimizers)
-        job = Job(self._group, modules, parameters, step)
+        parameters = trained_parameters(self._own, self._trainer.optimizers)
+        job = Job(self._group, modules, parameters, step, trains_all=True)
         extras: dict[str, Any] = {}
         loss = self._loss(step, training_step, tally, extras)
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        clip_norm = self._clipping.limit(parameters)
         with tally.listening():
-            gradient = self._backward(job, loss, scaler, step.plan, step.number)
+            gradient = self._backward(job, loss, scaler, step.plan, step.number, clip_norm)
+        self._clipping.is_done = clip_norm is not None and job.loss_scale is None
         self.applies = gradient.applies
         if not self.applies:
             self._hold_schedulers()
@@ -74,7 +86,10 @@ class Training:
     def restore_gradients(self) -> None:
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
-        self._gradients = []
+        # As in Lightning, a CPU's live through the next forward pass. Freed before it, malloc
+        # would return their pages to the system, and fault them in again on every step.
+        if not self._gradients[0][0].is_cpu:
+            self._gradients = []
 
     def epoch_state(self) -> Any:
         """Every rank must call."""
@@ -87,6 +102,7 @@ class Training:
             tally = Tally(module, self._group, self._notify, training=True)
             saved = None if step.starts_epoch else self.resumed
             self._view = Modules([module]), Epoch(tally, self._group, self._notify, saved)
+            self._own = self._view[0].parameters()
         return self._view
 
     def _loss(
@@ -114,6 +130,7 @@ class Training:
             tally.is_muted = call.is_filler
             before_filler = metrics.snapshot() if call.is_filler else None
             output = training_step(batch)
+            self._gradients = []
             if before_filler is not None:
                 metrics.restore(before_filler)
             mean = loss_of(output)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import TrainerCallback
 
 from samestep.adapting.plans import warn_of_long_schedule
@@ -31,9 +31,9 @@ class Stepper(TrainerCallback):
         """Those since the last log, which may go back to before a checkpoint."""
         self.operations: dict[tuple[Any, ...], int] = {}
         """Floating-point operations, by the shapes of a batch."""
-        self.parameters: list[Tensor] = []
         self.norm: float | None = None
         """The norm of the open step's gradient, if it is the one that Trainer would compute."""
+        self.is_clipped = False
         self._loss = loss
         self._modules: Modules | None = None
         self._backward = Backward(on_nonfinite)
@@ -56,7 +56,9 @@ class Stepper(TrainerCallback):
         self.epoch_is_over = samples.ends_epoch
         self.feed.release(state.global_step)
 
-    def backward(self, number: int, model: nn.Module, optimizer: Any, scaler: Any) -> bool:
+    def backward(
+        self, number: int, model: nn.Module, optimizer: Any, scaler: Any, clip_norm: float | None
+    ) -> bool:
         """Leave a step's gradient in `.grad`, scaled as `scaler` expects; False if it has none."""
         feed = self.feed
         modules = self._modules = self._modules.refreshed() if self._modules else Modules([model])
@@ -64,16 +66,20 @@ class Stepper(TrainerCallback):
             # It never reduces, and its search would hide the loss's graph from the count's check.
             ddp.find_unused_parameters = False
         own = [parameter for parameter in modules.parameters() if parameter.requires_grad]
-        self.parameters = trained_parameters(own, [optimizer])
+        parameters = trained_parameters(own, [optimizer])
         share = StepShare(feed, number, 0, "model")
         share.label = f"step {number}"
-        job = Job(feed.group, modules, self.parameters, share)
-        gradient = self._backward(job, self._loss, scaler, feed.plan, number)
+        job = Job(feed.group, modules, parameters, share, trains_all=True)
+        # Trainer's norm leaves out what only the optimizer holds.
+        is_same_norm = len(parameters) == len(own)
+        gradient = self._backward(
+            job, self._loss, scaler, feed.plan, number, clip_norm if is_same_norm else None
+        )
         if applies := gradient.applies:
             self.losses.append(gradient.totals.terms["loss"].value)
             self.unlogged.append(self.losses[-1])
-        is_plain = applies and job.loss_scale is None and len(self.parameters) == len(own)
-        self.norm = gradient.norm if is_plain else None
+        self.norm = gradient.norm if applies and is_same_norm and job.loss_scale is None else None
+        self.is_clipped = self.norm is not None and clip_norm is not None
         seed_all(key(feed.plan._seed, Purpose.BODY, number, 1))
         return applies
 

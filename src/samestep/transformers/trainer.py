@@ -15,8 +15,8 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from samestep import arguments
 from samestep.adapting.counts import Count, require_count
 from samestep.adapting.plans import FORMAT, require_same_plan
+from samestep.adapting.stack import on_fresh_stack
 from samestep.errors import InputError, warn
-from samestep.gradients.engine import clip_factor, scale_gradients
 from samestep.loading.feed import Feed, make_layout
 from samestep.loading.source import Source
 from samestep.parallel.modules import Modules
@@ -100,7 +100,7 @@ class SameStepTrainer(Trainer):
         settings.refuse_unsupported(self)
         try:
             with settings.joined_group(self.args).together():
-                output = super().train(*args, **kwargs)
+                output = on_fresh_stack(super().train, *args, **kwargs)
             return output._replace(training_loss=output.metrics["train_loss"])
         finally:
             self._close_stepper()
@@ -133,7 +133,9 @@ class SameStepTrainer(Trainer):
         model.train()
         optimizer.train()
         with self._local_losses():
-            applies = stepper.backward(number, model, optimizer, self.accelerator.scaler)
+            applies = stepper.backward(
+                number, model, optimizer, self.accelerator.scaler, self._clip_norm()
+            )
         # With these, Trainer steps neither the optimizer nor the scheduler.
         self.accelerator.sync_gradients, optimizer._is_overflow = applies, not applies
         if batches := stepper.batches(number):
@@ -221,11 +223,9 @@ class SameStepTrainer(Trainer):
         return as_divisor(counter.declared(batch_samples[0]), device)
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
-        """Saves computing the norm a second time."""
-        if (norm := self._running.norm) is None:
-            return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
-        scale_gradients(self._running.parameters, clip_factor(norm, self.args.max_grad_norm))
-        return norm
+        if self._running.is_clipped:
+            return self._running.norm
+        return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         known = self._running.norm if grad_norm is None else grad_norm
@@ -245,6 +245,12 @@ class SameStepTrainer(Trainer):
         if self._stepper is None:
             raise InputError("SameStepTrainer runs its steps only inside `train()`. Call that.")
         return self._stepper
+
+    def _clip_norm(self) -> float | None:
+        """The limit that the engine applies as it scales the gradient, unless the user clips."""
+        others = (each for each in type(self).__mro__ if each not in (SameStepTrainer, Trainer))
+        is_users = any("_clip_grad_norm" in vars(each) for each in (self, *others))
+        return None if is_users or self.args.max_grad_norm <= 0 else self.args.max_grad_norm
 
     def _steps_in(self, epoch: int) -> int:
         before = self.plan._schedule.steps_before
