@@ -68,7 +68,9 @@ def _gpu_name(processes: int) -> str:
 @click.option("--only", metavar="CASE,...", help=f"From: {', '.join(_NAMES.split())}.")
 @click.option("--processes", default="1,2", show_default=True, callback=_read_processes)
 @click.option(
-    "--repeats", type=click.IntRange(1), help="Timed rounds; cheap cases take a multiple."
+    "--repeats",
+    type=click.IntRange(1),
+    help="Timed rounds; cheap cases take a multiple, or as many heats.",
 )
 @click.option("--contenders", metavar="TEXT,...", help="Only those whose name starts so.")
 @click.option("--cpu-time", is_flag=True, help="For a busy machine; sound on one CPU process only.")

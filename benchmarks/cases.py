@@ -21,6 +21,7 @@ HAND, ACCELERATE, LIMIT = "hand-written loop", "Accelerate", "no-padding limit"
 LIGHTNING, STRATEGY = "Lightning", "Lightning with SameStepStrategy"
 TRAINER, OUR_TRAINER = "Trainer", "SameStepTrainer"
 GROUPED, REBALANCED = "Trainer, group_by_length", "Trainer, batch_rebalance"
+CONTROL = "Lightning again, as a control"
 ACCUMULATION, WHOLE = "plain accumulation", "whole-batch pass"
 
 # A title, the batch and the micro-batch.
@@ -148,11 +149,11 @@ def _with_random_tokens(work: Workload, length: int) -> Workload:
 
 
 def equal(is_short: bool, settings: Settings, processes: int) -> Case:
-    """Many rounds, since 2% is at stake. A short step is near the target's bound of 20 ms."""
-    length, batch_size, rounds, round_steps = (16, 4, 7, 4) if is_short else (64, 16, 4, 1)
-    rounds = settings.repeats * (1 if settings.quick else rounds)
+    """Many rounds and heats, since 2% is at stake. A short step is near the target's 20 ms."""
+    length, batch_size, rounds, round_steps = (16, 4, 16, 4) if is_short else (64, 16, 8, 1)
     model = partial(models.small_gpt2, settings.quick)
-    shape = Workload(model, None, batch_size, 4, 2, rounds, round_steps)
+    rounds = 1 if settings.quick else rounds
+    shape = Workload(model, None, batch_size, 4, 3, rounds, round_steps, heats=settings.repeats)
     work = _with_random_tokens(shape, length)
     return Case(
         f"Sequences of {length} tokens, small GPT-2",
@@ -160,9 +161,11 @@ def equal(is_short: bool, settings: Settings, processes: int) -> Case:
             Contender(HAND, loops.hand_written, work),
             Contender(OURS, loops.samestep, work),
             Contender(BITWISE, partial(loops.samestep, bitwise=True), work),
+            Contender(CONTROL, trainers.lightning, work),
             *_peers(work),
         ],
         [
+            Comparison(CONTROL, LIGHTNING),
             Comparison(OURS, HAND, 0.98, 1.05),
             *(Comparison(OURS, peer) for peer in (LIGHTNING, ACCELERATE, TRAINER)),
             Comparison(BITWISE, OURS, 0.9),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch._C import _autograd, _profiler
 
@@ -12,7 +13,8 @@ from torch._C import _autograd, _profiler
 class PeakMemory:
     """Counts from its creation: weights, optimizer state, buckets, batches and activations.
 
-    It reads torch's allocator, so imported code and what malloc keeps back do not count.
+    It reads torch's allocator, so imported code and what malloc keeps back do not count. This
+    process's part of the memory that samestep's ranks share is added.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -45,7 +47,13 @@ class PeakMemory:
         events = list(_allocations(profile.experimental_event_tree()))
         first = min(events, key=lambda event: event.start_time_ns).extra_fields
         before = first.total_allocated - first.alloc_size
-        return int(max(event.extra_fields.total_allocated for event in events) - before)
+        peak = max(event.extra_fields.total_allocated for event in events)
+        return int(peak - before + _shared_bytes())
+
+
+def _shared_bytes() -> int:
+    maps = psutil.Process().memory_maps() if psutil.LINUX else []
+    return sum(each.pss for each in maps if "memfd:samestep" in each.path)
 
 
 def _counting_on_all_threads() -> ctypes.c_bool:

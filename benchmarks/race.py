@@ -2,6 +2,9 @@
 
 Every contender stays alive in its own processes, and waits inside its optimizer's step hook. A
 round is the time from hook to hook, so it holds all that the framework does in whole steps.
+
+A process can be a few percent faster or slower for life, by how its heap happens to lie. Where
+that matters the race has several heats.
 """
 
 import os
@@ -44,10 +47,21 @@ class _Finish(NamedTuple):
 class _Stopwatch:
     """Counts what reaches the model, and pauses the contender at the end of each round."""
 
-    def __init__(self, work: Workload, device: torch.device, pipe: Connection) -> None:
-        self._work, self._device, self._pipe = work, device, pipe
+    def __init__(
+        self, work: Workload, device: torch.device, pipe: Connection, core: int | None
+    ) -> None:
+        self._work, self._device, self._pipe, self._core = work, device, pipe, core
         self._steps_left = work.warm_up_steps
+        # Even recording allocations would show in the tiny MLP's steps.
+        self._memory = PeakMemory(device) if work.is_text else None
+        self._peak_bytes: int | None = None
         self._start()
+
+    def peak_bytes(self) -> int | None:
+        """Ends the recording."""
+        if self._memory:
+            self._peak_bytes, self._memory = self._memory.stop(), None
+        return self._peak_bytes
 
     def _start(self) -> None:
         self._masks: list[Tensor] = []
@@ -71,6 +85,10 @@ class _Stopwatch:
         seconds = time.perf_counter() - self._started[0], time.process_time() - self._started[1]
         real = self._rows + sum(int(mask.sum()) for mask in self._masks)
         padded = self._rows + sum(mask.numel() for mask in self._masks)
+        if self._work.heats > 1:
+            self.peak_bytes()  # Warm-up has reached the peak, and the records would shift the heap.
+        if self._core is not None:
+            os.sched_setaffinity(0, [self._core])
         self._pipe.send(Round(*seconds, real, padded))
         self._pipe.recv()
         self._steps_left = self._work.round_steps
@@ -81,18 +99,17 @@ def _train(contender: Contender, processes: int, kind: str, rank: int, pipe: Con
     work, device = contender.work, torch.device(f"cuda:{rank}" if kind == "cuda" else kind)
     if kind == "cuda":
         torch.cuda.set_device(device)
-    # Even recording allocations would show in the tiny MLP's steps.
-    memory = PeakMemory(device) if work.is_text else None
+    # The cores of a virtual machine differ in speed, so single processes all get the same one.
+    is_pinned = processes == 1 and kind == "cpu" and hasattr(os, "sched_setaffinity")
+    stopwatch = _Stopwatch(work, device, pipe, max(os.sched_getaffinity(0)) if is_pinned else None)
     torch.manual_seed(0)
     model = work.make_model().to(device).train()
     initial = _sample_of_weights(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    stopwatch = _Stopwatch(work, device, pipe)
     model.register_forward_pre_hook(stopwatch.count, with_kwargs=True)
     optimizer.register_step_post_hook(stopwatch.end_step)
     contender.train(Entry(work, model, optimizer, device, rank, processes))
-    peak_bytes = memory.stop() if memory else None
-    return _Finish(peak_bytes, float((_sample_of_weights(model) - initial).norm()))
+    return _Finish(stopwatch.peak_bytes(), float((_sample_of_weights(model) - initial).norm()))
 
 
 def _sample_of_weights(model: nn.Module) -> Tensor:
@@ -100,6 +117,14 @@ def _sample_of_weights(model: nn.Module) -> Tensor:
 
 
 def race(contenders: list[Contender], processes: int, device: str) -> dict[str, Outcome]:
+    heats = [_heat(contenders, processes, device) for _ in range(contenders[0].work.heats)]
+    return {
+        name: outcome._replace(rounds=[each for heat in heats for each in heat[name].rounds])
+        for name, outcome in heats[0].items()
+    }
+
+
+def _heat(contenders: list[Contender], processes: int, device: str) -> dict[str, Outcome]:
     with ExitStack() as stack:
         jobs: dict[str, Job] = {}
         # Warm-up is not timed, so contenders may share the machine for it.

@@ -22,7 +22,7 @@ thread, and the same model, samples, global batch and fused AdamW. A speed is th
 samples) of all rounds over their {clock} time, with loading, collate and the update. In brackets
 is the range of the ratios of single rounds, or with ten rounds or more their middle half. Peak
 memory is the most that one process's tensors held at once, from building the model to the last
-step, as torch's allocator reports it.
+step, as torch's allocator reports it, with its part of the memory that samestep's ranks share.
 
 The ragged steps are drawn at even quantiles of length, and are the same for all, with two
 exceptions. The no-padding limit is the hand-written loop on each step's tokens, recut into equal
@@ -50,6 +50,7 @@ def hardware(device: str) -> str:
 def figures(case: Case, outcomes: dict[str, Outcome], clock: str) -> dict[str, Any]:
     """A case's results, ready for JSON. `clock` names a field of `Round`."""
     work = case.contenders[0].work
+    all_rounds = work.heats * work.rounds
     contenders: dict[str, Any] = {}
     for name, outcome in outcomes.items():
         rounds = {
@@ -58,7 +59,7 @@ def figures(case: Case, outcomes: dict[str, Outcome], clock: str) -> dict[str, A
         seconds = sum(rounds[clock])
         contenders[name] = {
             "speed": sum(rounds["real"]) / seconds,
-            "step_seconds": seconds / (work.rounds * work.round_steps),
+            "step_seconds": seconds / (all_rounds * work.round_steps),
             "peak_bytes": outcome.peak_bytes,
             "weights_moved": outcome.weights_moved,
             "rounds": rounds,
@@ -76,8 +77,8 @@ def figures(case: Case, outcomes: dict[str, Outcome], clock: str) -> dict[str, A
         "unit": "tokens" if work.is_text else "samples",
         "batch_size": work.batch_size,
         "micro_batch": work.micro_batch,
-        "timed_steps": work.rounds * work.round_steps,
-        "rounds": work.rounds,
+        "timed_steps": all_rounds * work.round_steps,
+        "rounds": all_rounds,
         "contenders": contenders,
         "comparisons": [
             _compare(pair, contenders, clock, pair.against not in unpaired)

@@ -23,6 +23,8 @@ class Workload:
     is_text: bool = True
     """Text is padded, clipped, and shuffled beforehand, so that all see the same steps."""
     lengths: list[int] | None = None
+    heats: int = 1
+    """How often all of it is run, in fresh processes. With several, the steps must be alike."""
 
     @property
     def steps(self) -> int:

@@ -118,7 +118,7 @@ def test_the_other_cases_run(tmp_path):
     for case in record["cases"][2:6]:
         del case["contenders"]["Trainer"]  # It divides by GPT-2's unshifted labels.
         moved = [row["weights_moved"] for row in case["contenders"].values()]
-        assert moved == pytest.approx([moved[0]] * 7, rel=1e-5)
+        assert moved == pytest.approx([moved[0]] * 8, rel=1e-5)
 
 
 @pytest.mark.soak
