@@ -223,6 +223,25 @@ def test_a_thread_left_running_does_not_hang_the_launch(monkeypatch):
         assert launch(work, processes=1) == "done"
 
 
+def test_no_rank_waits_on_for_one_that_has_returned_and_lingers(monkeypatch):
+    monkeypatch.setattr(supervisor, "_PATIENCE", 3)
+
+    def work():
+        from samestep.parallel.group import current_group
+
+        group = current_group("the start")
+        if group.rank:
+            threading.Thread(target=time.sleep, args=(600,)).start()
+        else:
+            group.exchange("the test", None)
+
+    with (
+        pytest.warns(SamestepWarning, match="Rank 1 returned"),
+        pytest.raises(SamestepError, match="rank 0 waited at the test"),
+    ):
+        launch(work, processes=2)
+
+
 def test_bad_input_names_the_cause():
     lock = threading.Lock()
     with pytest.raises(InputError, match="`processes` is 0"):

@@ -40,6 +40,8 @@ class Rank:
         self.outcome: Outcome | None = None
         self.running = True
         self.forced = False
+        self.overstays_at = math.inf
+        """When it should have exited, once it has reported its outcome."""
         self._channel, theirs = Pipe()
         path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
         with theirs:
@@ -71,7 +73,8 @@ class Rank:
         if self.outcome is None and self._channel.poll():
             with suppress(EOFError, OSError):
                 self.outcome = pickle.loads(self._channel.recv_bytes())
-        if code is not None:
+                self.overstays_at = time.monotonic() + _PATIENCE
+        if code is not None or time.monotonic() > self.overstays_at + _GRACE:
             self.close()
 
     def signal(self, number: int) -> None:
@@ -124,8 +127,8 @@ def _watch(ranks: list[Rank], signals: list[int]) -> None:
             for rank in running:
                 rank.forced = True
             return
-        if now > deadline:
-            _terminate([rank for rank in running if not rank.forced])
+        # The others may be waiting for a rank that has returned, until its connections close.
+        _terminate([r for r in running if not r.forced and now > min(deadline, r.overstays_at)])
         wait([source for rank in running for source in rank.sources()], timeout=0.05)
         for rank in running:
             rank.poll()
