@@ -67,7 +67,7 @@ def loader(data, batch_size=3, **options):
     return DataLoader(data, batch_size, collate_fn=reference.pad, **options)
 
 
-def make_trainer(strategy, **options):
+def make_trainer(strategy, cluster=None, **options):
     """A quiet Trainer over the ranks that the `ranks` fixture has started, if any."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
@@ -86,7 +86,9 @@ def make_trainer(strategy, **options):
     if dist.is_initialized():
         os.environ["LOCAL_RANK"] = str(dist.get_rank())
         defaults |= {"devices": dist.get_world_size()}
-        options["plugins"] = [LightningEnvironment(), *options.get("plugins", [])]
+        cluster = cluster or LightningEnvironment()
+    if cluster:
+        options["plugins"] = [cluster, *options.get("plugins", [])]
     return L.Trainer(strategy=SameStepStrategy(**strategy), **defaults | options)
 
 

@@ -21,6 +21,7 @@ from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import Options
 from samestep.lightning.ranks import Ranks
 from samestep.lightning.refusals import check_any, check_fit, check_schedules
+from samestep.lightning.signals import Signals
 from samestep.lightning.steps import StepLoader
 from samestep.lightning.training import Training
 from samestep.lightning.validation import EvaluationLoader, Evaluations
@@ -131,6 +132,7 @@ class SameStep(Ranks):
         self._undo.callback(setattr, connector, "use_distributed_sampler", injects)
         if trainer.state.fn == "fit":
             self._steps = None
+            self._signals = Signals(trainer, self._group, self._undo)
             clipping = Clipping(trainer, self._undo)
             self._training = Training(
                 trainer, self._group, count, clipping, self._on_nonfinite, self._notify
@@ -196,6 +198,12 @@ class SameStep(Ranks):
         check_schedules(self._trainer)
         self._steps.sampler.start_training()
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._signals.before_step()
+
+    def on_train_end(self) -> None:
+        self._signals.after_training()
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
         assert self._steps is not None
@@ -204,9 +212,11 @@ class SameStep(Ranks):
         step.begin(args[0])
         self._is_in_step = True
         try:
-            return self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
+            output = self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
         finally:
             self._is_in_step = False
+        self._signals.after_gradient()
+        return output
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         assert self._training is not None

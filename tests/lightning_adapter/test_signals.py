@@ -1,0 +1,120 @@
+"""Slurm's requeueing and SIGTERM, with the signal in the middle of something and on one rank."""
+
+import os
+import signal
+
+import pytest
+import torch.distributed as dist
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from samestep import Plan
+from tests import reference
+from tests.lightning_adapter.fitting import Tagging, assert_curve, column, fit, loader, on
+from tests.reference import assert_close, sentences
+from tests.tagging import steps_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no targets at all")
+
+DATA, VALIDATION = sentences(43), sentences(11, seed=1)
+PLAN = Plan(len(DATA), batch_size=9, epochs=2, shuffle=False)
+
+
+class Signalled(Tagging):
+    """The last rank gets `number` once, in `hook`, when `done` steps are done."""
+
+    def __init__(self, number, hook, done):
+        super().__init__()
+        self.number, self.moment = number, (hook, done)
+
+    def reach(self, hook):
+        is_last = self.global_rank == self.trainer.world_size - 1
+        if is_last and self.moment == (hook, self.global_step):
+            self.moment = None
+            signal.raise_signal(self.number)
+
+    def loss(self, batch):
+        self.reach("training" if self.training else "validation")
+        return super().loss(batch)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.reach("update")
+
+
+def run(module, **options):
+    data = loader(DATA, 2)
+    return fit(module, data, {"batch_size": 9}, val=loader(VALIDATION), max_epochs=2, **options)
+
+
+def assert_goes_on(checkpoint, done):
+    expected, rows = reference.train(DATA, steps_of(PLAN))
+    state, curves = run(Tagging(), resume=checkpoint)
+    assert_close(state, expected)
+    assert_curve(curves.get("loss_step", []), column(rows, "loss", after=done))
+
+
+def run_in_slurm(folder, module, requeue_signal):
+    """Returns whether SIGTERM ended it."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    variables = {"JOB_ID": 77, "NTASKS": size, "PROCID": rank, "LOCALID": rank, "NODEID": 0}
+    variables["NTASKS_PER_NODE"] = size
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(f"SLURM_{name}", str(value))
+        patch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+        for name in ("MASTER_ADDR", "MASTER_PORT"):
+            patch.setenv(name, "1")  # Lightning would otherwise leave its own behind.
+        cluster = SLURMEnvironment(requeue_signal=requeue_signal)
+        before = signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        try:
+            run(module, cluster=cluster, default_root_dir=folder)
+        except SIGTERMException:
+            return True
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+    return False
+
+
+@pytest.mark.filterwarnings("ignore:.*srun")
+@pytest.mark.parametrize(
+    ("processes", "number", "hook", "done", "saved"),
+    [
+        (1, signal.SIGUSR1, "training", 2, 3),
+        (2, signal.SIGUSR1, "training", 2, 3),
+        (3, signal.SIGUSR1, "update", 2, 4),
+        (2, signal.SIGUSR1, "validation", 5, 5),
+        (2, signal.SIGUSR1, "validation", 10, 10),
+        (2, signal.SIGTERM, "training", 6, 7),
+    ],
+)
+def test_slurm_requeues_from_between_steps(ranks, tmp_path, processes, number, hook, done, saved):
+    (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
+    scontrol.chmod(0o755)
+    ends = on(
+        ranks, processes, lambda: run_in_slurm(tmp_path, Signalled(number, hook, done), number)
+    )
+    assert ends == [number == signal.SIGTERM] * processes
+    assert (tmp_path / "calls").read_text() == "requeue 77\n"
+    assert_goes_on(tmp_path / "hpc_ckpt_1.ckpt", saved)
+
+
+@pytest.mark.parametrize(
+    ("processes", "hook", "done", "saved"),
+    [
+        (1, "training", 2, 3),
+        (2, "training", 2, 3),
+        (3, "update", 2, 4),
+        (2, "validation", 5, 6),
+        (2, "validation", 10, 10),
+    ],
+)
+def test_sigterm_stops_all_ranks_after_one_step(ranks, tmp_path, processes, hook, done, saved):
+    def stop():
+        module = Signalled(signal.SIGTERM, hook, done)
+        with pytest.raises(SIGTERMException):
+            run(module, callbacks=[OnExceptionCheckpoint(tmp_path)])
+        return module.global_step
+
+    assert on(ranks, processes, stop) == [saved] * processes
+    assert_goes_on(tmp_path / "on_exception.ckpt", saved)
