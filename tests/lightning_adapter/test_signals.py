@@ -2,6 +2,9 @@
 
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -54,6 +57,13 @@ def assert_goes_on(checkpoint, done):
     assert_curve(curves.get("loss_step", []), column(rows, "loss", after=done))
 
 
+@pytest.fixture
+def scontrol(tmp_path):
+    """Stands where Slurm's would, and writes down its arguments."""
+    (program := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
+    program.chmod(0o755)
+
+
 def run_in_slurm(folder, module, requeue_signal):
     """Returns whether SIGTERM ended it."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -76,7 +86,7 @@ def run_in_slurm(folder, module, requeue_signal):
     return False
 
 
-@pytest.mark.filterwarnings("ignore:.*srun")
+@pytest.mark.usefixtures("scontrol")
 @pytest.mark.parametrize(
     ("processes", "number", "hook", "done", "saved"),
     [
@@ -85,12 +95,11 @@ def run_in_slurm(folder, module, requeue_signal):
         (3, signal.SIGUSR1, "update", 2, 4),
         (2, signal.SIGUSR1, "validation", 5, 5),
         (2, signal.SIGUSR1, "validation", 10, 10),
+        (1, signal.SIGTERM, "training", 6, 7),
         (2, signal.SIGTERM, "training", 6, 7),
     ],
 )
 def test_slurm_requeues_from_between_steps(ranks, tmp_path, processes, number, hook, done, saved):
-    (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
-    scontrol.chmod(0o755)
     ends = on(
         ranks, processes, lambda: run_in_slurm(tmp_path, Signalled(number, hook, done), number)
     )
@@ -99,13 +108,41 @@ def test_slurm_requeues_from_between_steps(ranks, tmp_path, processes, number, h
     assert_goes_on(tmp_path / "hpc_ckpt_1.ckpt", saved)
 
 
+@pytest.mark.usefixtures("scontrol")
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_sigterm_right_behind_the_warning_does_not_lose_the_requeue(ranks, tmp_path, processes):
+    class Twice(Signalled):
+        def on_after_backward(self):
+            if self.global_step == 2 and self.global_rank == 0:
+                signal.raise_signal(signal.SIGTERM)
+
+    def work():
+        return run_in_slurm(tmp_path, Twice(signal.SIGUSR1, "training", 2), signal.SIGUSR1)
+
+    assert on(ranks, processes, work) == [True] * processes
+    assert (tmp_path / "calls").read_text() == "requeue 77\n"
+    assert_goes_on(tmp_path / "hpc_ckpt_1.ckpt", 3)
+
+
+def test_sigterm_to_a_forked_rank_ends_the_parent():
+    script = """
+import signal
+from tests.lightning_adapter.test_signals import DATA, Signalled, fit, loader
+strategy = {"batch_size": 9, "start_method": "fork"}
+fit(Signalled(signal.SIGTERM, "training", 2), loader(DATA), strategy, devices=2, max_epochs=2)
+"""
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
+    ended = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
+    assert "terminated with exit code 143" in ended.stderr
+
+
 @pytest.mark.parametrize(
     ("processes", "hook", "done", "saved"),
     [
         (1, "training", 2, 3),
         (2, "training", 2, 3),
         (3, "update", 2, 4),
-        (2, "validation", 5, 6),
+        (2, "validation", 5, 5),
         (2, "validation", 10, 10),
     ],
 )

@@ -6,10 +6,14 @@ may be waiting in an exchange. So they only take note, and the note rides on the
 
 import signal
 from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from samestep.parallel.group import Group
+
+# Bits of the group's signal. The ranks agree on the largest, so requeueing comes before stopping.
+_STOP, _REQUEUE = 1, 2
 
 
 class Signals:
@@ -19,35 +23,43 @@ class Signals:
         self._group = group
         self._connector = connector = trainer._signal_connector
         self._requeue = connector._slurm_sigusr_handler_fn
-        cluster = trainer.strategy.cluster_environment
-        self._requeue_signal = getattr(cluster, "auto_requeue", False) and cluster.requeue_signal
-        # On one process, Lightning's SIGTERM handler only sets a flag.
-        for name in ["_slurm_sigusr_handler_fn"] + ["_sigterm_notifier_fn"] * (group.size > 1):
-            setattr(connector, name, self._note)
-            undo.callback(delattr, connector, name)
-        undo.callback(self._forget)
+        self._cluster = trainer.strategy.cluster_environment
+        self._has_parent = group.size > 1 and trainer.strategy._start_method != "popen"
+        # Otherwise Lightning only sets a flag.
+        if group.size > 1 or getattr(self._cluster, "auto_requeue", False):
+            for name, bit in (
+                ("_sigterm_notifier_fn", _STOP),
+                ("_slurm_sigusr_handler_fn", _REQUEUE),
+            ):
+                setattr(connector, name, partial(self._note, bit))
+                undo.callback(delattr, connector, name)
+            undo.callback(self._forget, _STOP | _REQUEUE)
 
     def before_step(self) -> None:
-        if (number := self._group.agreed_signal) and number == self._requeue_signal:
-            self._forget()
-            self._requeue(number, None)
-            self._connector.received_sigterm |= number == signal.SIGTERM
+        if not (asked := self._group.agreed_signal):
+            return
+        self._forget(asked)
+        if asked & _REQUEUE:
+            self._requeue(self._cluster.requeue_signal, None)
+        if asked & _STOP:
+            self._connector.received_sigterm = True
+            package = type(self._connector).__module__.partition(".trainer.")[0]
+            stop = import_module(f"{package}.utilities.exceptions").SIGTERMException
+            # After an exit code of 0, the parent would wait for a result for ever.
+            raise stop(128 + signal.SIGTERM) if self._has_parent else stop()
 
     def after_gradient(self) -> None:
-        """Lightning then stops at the end of this step."""
-        if self._group.agreed_signal == signal.SIGTERM != self._requeue_signal:
+        """Lightning then stops at the end of this step, without its validation."""
+        if self._group.agreed_signal == _STOP and not self._has_parent:
             self._connector.received_sigterm = True
 
     def after_training(self) -> None:
         self._group.exchange("the end of training", None)
-        is_stopped = self._group.agreed_signal == signal.SIGTERM
         self.before_step()
-        if is_stopped:
-            package = type(self._connector).__module__.partition(".trainer.")[0]
-            raise import_module(f"{package}.utilities.exceptions").SIGTERMException
 
-    def _note(self, number: int, frame: Any) -> None:
-        self._group.own_signal = number
+    def _note(self, bit: int, number: int, frame: Any) -> None:
+        self._group.own_signal |= bit
 
-    def _forget(self) -> None:
-        self._group.own_signal = self._group.agreed_signal = 0
+    def _forget(self, bits: int) -> None:
+        self._group.own_signal &= ~bits
+        self._group.agreed_signal = 0
