@@ -174,3 +174,23 @@ def test_q5_a_groupnorm_cnn_agrees_to_rounding(ranks):
     assert sum(whole[0][-10:]) < 0.5 * sum(whole[0][:10])
     assert_close(ranks(1, train, 3)[0], whole, tolerance=1e-5)
     assert_close(ranks(2, train, 3)[1], whole, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+def test_a_loss_may_unfreeze_a_parameter(ranks, bitwise):
+    def train(frozen_at_first):
+        model = reference.tagger().requires_grad_(not frozen_at_first)
+        next(model.parameters()).requires_grad_()
+        learner = ss.Learner(model, reference.sgd(model), clip_norm=0.3)
+
+        def loss(batch):
+            return tagging.token_loss(model.requires_grad_())(batch)
+
+        plan = ss.Plan(len(DATA), batch_size=7, steps=3)
+        options = {"micro_batch": 2, "bitwise": bitwise, "progress": False}
+        with ss.Run(plan, DATA, collate=reference.pad, state={"net": learner}, **options) as run:
+            for step in run:
+                step.update(learner, loss)
+        return model.state_dict()
+
+    assert_close(ranks(2, train, True), [train(False)] * 2)

@@ -352,6 +352,43 @@ def test_a_frozen_parameter_loses_its_last_gradient():
     assert model.bias.grad is None
 
 
+@pytest.mark.parametrize("processes", [1, 3])
+def test_a_parameter_that_the_loss_unfreezes_gets_the_steps_gradient(ranks, processes):
+    """The third rank has no samples, so its loss never runs."""
+
+    def compute():
+        model = nn.Linear(1, 1, bias=True).double()
+        nn.init.ones_(model.weight).requires_grad_(False)
+        nn.init.ones_(model.bias)
+
+        def loss(x):
+            model.weight.requires_grad_()
+            return Mean(model(x))
+
+        batches = torch.tensor([[1.0], [2.0], [6.0]], dtype=torch.float64).split(2)
+        ss.backward(model, batches[rank() :: processes], loss)
+        return model.weight.grad.item(), model.bias.grad.item()
+
+    assert ranks(processes, compute) == [pytest.approx((3, 1), abs=1e-14)] * processes
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_conjugated_parameter_gets_the_whole_batchs_gradient(ranks, processes):
+    def compute():
+        torch.manual_seed(0)
+        model = nn.ParameterList([torch.randn(4, dtype=torch.complex128)])
+        data = torch.randn(6, 4, dtype=torch.complex128)
+
+        def values(x):
+            return (x @ model[0].conj()).abs()
+
+        [expected] = torch.autograd.grad(values(data).mean(), model[0])
+        ss.backward(model, data.split(4)[rank() :: processes], lambda x: Mean(values(x)))
+        return (model[0].grad - expected).abs().max()
+
+    assert max(ranks(processes, compute)) < 1e-14
+
+
 def test_ranks_with_different_weights_are_refused(ranks):
     def compute():
         model = reference.tagger(seed=rank())

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import Precision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from samestep.errors import InputError
 from samestep.lightning import SameStepStrategy
 from tests.reference import assert_close
 
@@ -71,6 +72,34 @@ class ChangesTheLimit(Plain):
         self.trainer.gradient_clip_val = [None, 0.02, 0.3][self.global_step % 3]
 
 
+class SetsTheLimitInTheStep(Plain):
+    def training_step(self, batch):
+        self.trainer.gradient_clip_val = 0.02 * (1 + self.global_step)
+        return super().training_step(batch)
+
+
+class SetsTheLimitBeforeBackward(Plain):
+    def on_before_backward(self, loss):
+        self.trainer.gradient_clip_val = 0.02 * (1 + self.global_step)
+
+
+class HoldsOneTwice(Plain):
+    def configure_optimizers(self):
+        with pytest.warns(UserWarning, match="duplicate"):
+            return torch.optim.SGD([*self.parameters(), self.net[0].weight], lr=0.5)
+
+
+class UnfreezesInTheStep(Plain):
+    def __init__(self):
+        super().__init__()
+        self.net[0].requires_grad_(False)
+
+    def training_step(self, batch):
+        if self.global_step == 2:
+            self.net[0].requires_grad_()
+        return super().training_step(batch)
+
+
 class Meddler(L.Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         meddle(module)
@@ -91,6 +120,10 @@ CASES = {
         OwnClosure,
         PartlyOptimized,
         ChangesTheLimit,
+        SetsTheLimitInTheStep,
+        SetsTheLimitBeforeBackward,
+        HoldsOneTwice,
+        UnfreezesInTheStep,
     )
 } | {
     "callback": (Plain, lambda: {"callbacks": [Meddler()]}),
@@ -122,6 +155,27 @@ def test_clipping_is_lightnings(case):
     fit(ours, 4, SameStepStrategy(batch_size=6), **options())
     fit(stock, 6, "auto", **options())
     assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_a_hook_that_a_class_gains_after_a_fit_is_seen():
+    class Late(Plain):
+        pass
+
+    fit(Late(), 4, SameStepStrategy(batch_size=6))
+    Late.on_after_backward = meddle
+    fit(ours := Late(), 4, SameStepStrategy(batch_size=6))
+    fit(stock := Late(), 6, "auto")
+    assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_a_parameter_made_in_the_step_is_refused():
+    class Grows(Plain):
+        def training_step(self, batch):
+            self.optimizers().add_param_group({"params": nn.Parameter(torch.randn(1))})
+            return super().training_step(batch)
+
+    with pytest.raises(InputError, match="Make them in a hook"):
+        fit(Grows(), 4, SameStepStrategy(batch_size=6))
 
 
 def test_the_norm_is_computed_once_a_step_and_lightning_is_left_as_it_was():

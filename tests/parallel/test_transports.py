@@ -23,6 +23,7 @@ from samestep.parallel.group import current_group
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+on_one_host = pytest.mark.parametrize("transport", ["shared memory"], indirect=True)
 
 
 def joined():
@@ -164,7 +165,8 @@ def test_all_use_gloo_if_a_rank_cannot_be_reached(ranks):
     assert ranks(3, add) == [(False, [6])] * 3
 
 
-def test_a_group_that_was_made_in_inference_mode_trains(ranks):
+@on_one_host
+def test_a_group_that_was_made_in_inference_mode_trains(ranks, transport):
     def add():
         with torch.inference_mode():
             joined()
@@ -173,7 +175,8 @@ def test_a_group_that_was_made_in_inference_mode_trains(ranks):
     assert ranks(2, add) == [(True, [3])] * 2
 
 
-def test_a_finished_group_keeps_no_socket_or_memory(ranks):
+@on_one_host
+def test_a_finished_group_keeps_no_socket_or_memory(ranks, transport):
     def held():
         sum_of_ranks()
         gc.collect()
@@ -224,7 +227,8 @@ def test_a_failure_reaches_ranks_that_come_soon_or_late(ranks, transport, delay)
     assert all("the cause" in str(error) for error in errors)
 
 
-def test_an_exchange_that_a_signal_broke_off_is_never_read_on(ranks):
+@on_one_host
+def test_an_exchange_that_a_signal_broke_off_is_never_read_on(ranks, transport):
     """Otherwise rank 0 would take the late answer to its first exchange for the second's."""
 
     def interrupt(*_):

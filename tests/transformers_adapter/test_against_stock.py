@@ -70,3 +70,16 @@ def test_a_subclass_that_clips_gets_the_unclipped_gradient(ranks, tmp_path, base
     kind = type("Both", bases, {})
     [run] = ranks(1, fine_tune, tmp_path / "ours", "Token", 4, kind, batch_size=12)
     assert_close(run, expected, 1e-6)
+
+
+class Unfreezing(transformers.Trainer):
+    def compute_loss(self, model, *args, **kwargs):
+        self.model.classifier.requires_grad_(self.state.global_step != 1)
+        return super().compute_loss(model, *args, **kwargs)
+
+
+def test_a_loss_that_freezes_and_unfreezes(ranks, tmp_path):
+    [expected] = ranks(1, fine_tune, tmp_path / "stock", "Sequence", 12, Unfreezing)
+    kind = type("Both", (Unfreezing, SameStepTrainer), {})
+    for run in ranks(2, fine_tune, tmp_path / "ours", "Sequence", 4, kind, batch_size=12):
+        assert_close(run, expected, 1e-6)

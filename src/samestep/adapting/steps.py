@@ -12,17 +12,27 @@ from samestep.gradients.engine import clip_factor, compute_gradient, scale_gradi
 from samestep.gradients.faults import explain_no_update, scale_of, within_range
 from samestep.gradients.means import Expectations
 from samestep.gradients.passes import Gradient, Job
+from samestep.parallel.group import Group
+from samestep.parallel.modules import Modules
+from samestep.parallel.share import Share
 from samestep.plan import Plan
 from samestep.terms import Mean
 
 
-def trained_parameters(own: Iterable[Tensor], optimizers: Iterable[Any]) -> list[Tensor]:
-    """Those of a model's `own` and of its optimizers that need a gradient, each once."""
-    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
-    parameters = list({id(p): p for p in (*own, *held) if p.requires_grad}.values())
-    if not parameters:
+def held_by(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def adapted_job(
+    group: Group, modules: Modules, own: Iterable[Tensor], optimizer: Any, share: Share
+) -> Job:
+    """It trains a model's `own` parameters and its optimizer's, each once."""
+    known = {id(p): p for p in (*own, *held_by(optimizer))}.values()
+    trained = [parameter for parameter in known if parameter.requires_grad]
+    if not trained:
         raise InputError("No parameter requires a gradient. Unfreeze those that should learn.")
-    return parameters
+    frozen = [p for p in known if not p.requires_grad] if len(trained) < len(known) else []
+    return Job(group, modules, trained, frozen, share, trains_all=True)
 
 
 class Backward:
@@ -32,38 +42,59 @@ class Backward:
         self._skips = on_nonfinite == "skip"
         self._expected = Expectations()
         self._is_first = True
+        self.is_clipped = False
+        """Whether the latest gradient was clipped here."""
 
     def __call__(
         self,
         job: Job,
         loss: Callable[[Any], Mean],
+        optimizer: Any,
         scaler: Any,
         plan: Plan,
         number: int,
-        clip_norm: float | None,
+        clip_norm: Callable[[], float | None],
     ) -> Gradient:
         """Leave the gradient in `.grad`, scaled as `scaler` expects, or None if it does not apply.
 
-        With no loss scale it is also clipped to `clip_norm`. Every rank must call.
+        With no loss scale it is also clipped, to what `clip_norm` gives after the passes. Every
+        rank must call.
         """
         if self._is_first:
             self._is_first = False
             job.modules.refuse_unsupported(job.group.size)
             _warn_of_batch_norm(job)
+        self.is_clipped, held = False, _count_held(optimizer)
         with transaction(job) as passes:
             scale = scale_of(scaler, job.parameters[0].device)
             attempt = partial(compute_gradient, passes, loss, None, self._expected)
             gradient = within_range(job, attempt, scale)
+            if _count_held(optimizer) != held:
+                _refuse_new_parameters(job, optimizer)
             if scale is not None:
                 # Also when unchanged: it forgets the `unscale_` of a step that made no update.
                 scaler.update(job.loss_scale if gradient.applies else scale)
             if gradient.applies:
-                clip = 1.0 if clip_norm is None else clip_factor(gradient.norm, clip_norm)
+                limit = clip_norm() if scale is None else None
+                clip = 1.0 if limit is None else clip_factor(gradient.norm, limit)
+                self.is_clipped = limit is not None
                 scale_gradients(job.parameters, gradient.factor * (job.loss_scale or clip))
             else:
                 passes.reset()
                 explain_no_update(job, gradient, plan.samples(number), skips=self._skips)
         return gradient
+
+
+def _count_held(optimizer: Any) -> int:
+    return sum(len(group["params"]) for group in optimizer.param_groups)
+
+
+def _refuse_new_parameters(job: Job, optimizer: Any) -> None:
+    if set(map(id, held_by(optimizer))) - set(map(id, job.parameters + job.frozen)):
+        raise InputError(
+            "New parameters were made while the loss was computed, which happens for each "
+            "micro-batch and differs between ranks. Make them in a hook, between steps."
+        )
 
 
 def _warn_of_batch_norm(job: Job) -> None:

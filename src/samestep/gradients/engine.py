@@ -1,6 +1,6 @@
 """One update's gradient as a transaction. `Run`, `backward` and the adapters all come here."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from samestep.errors import InputError
 from samestep.gradients.joint import joint_gradient
 from samestep.gradients.means import Counts, Expectations, mean_gradient
-from samestep.gradients.passes import CutChanged, Gradient, Job, Passes
+from samestep.gradients.passes import Gradient, Job, Passes, Redo
 from samestep.parallel.tensors import local_gradients
 from samestep.terms import Joint, Loss
 
@@ -49,19 +49,16 @@ def compute_gradient(
             if isinstance(loss, Joint):
                 return joint_gradient(passes, loss, expected)
             return mean_gradient(passes, loss, counts, expected)
-        except CutChanged:
+        except Redo:
             continue
 
 
-def trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """Those to train. The rest lose their last gradient, which an optimizer would apply again."""
-    found = []
-    for parameter in parameters:
-        if parameter.requires_grad:
-            found.append(parameter)
-        else:
-            parameter.grad = None
-    return found
+def trained_and_frozen(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The frozen ones lose their last gradient, which an optimizer would apply again."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.grad = None
+    return [p for p in parameters if p.requires_grad] if frozen else list(parameters), frozen
 
 
 def require_loss(loss: object) -> None:

@@ -16,7 +16,7 @@ from samestep.gradients.engine import (
     compute_gradient,
     require_loss,
     scale_gradients,
-    trainable,
+    trained_and_frozen,
     transaction,
 )
 from samestep.gradients.faults import scale_of
@@ -73,16 +73,18 @@ def backward(
         prepared.refuse_padded_loader(micro_batches, group.size)
         history = _histories.setdefault(model, _History())
         history.calls += 1
-        parameters = trainable(modules.parameters())
+        parameters, frozen = trained_and_frozen(modules.parameters())
         share = _GivenShare(micro_batches, modules, group, history.calls)
-    job = Job(group, modules, parameters, share, loss_scale=scale_of(scaler, modules.device))
+    job = Job(
+        group, modules, parameters, frozen, share, loss_scale=scale_of(scaler, modules.device)
+    )
     with Strangers(modules) as strangers, transaction(job) as passes:
         gradient = compute_gradient(passes, strangers.watching(loss), counts, history.expected)
         if gradient.is_empty:
             passes.reset()
-            _leave_no_update(parameters, skip_scaler=job.loss_scale is not None)
+            _leave_no_update(job.parameters, skip_scaler=job.loss_scale is not None)
         else:
-            scale_gradients(parameters, gradient.factor * (job.loss_scale or 1))
+            scale_gradients(job.parameters, gradient.factor * (job.loss_scale or 1))
     # Judgement waits for the second call: by then a GAN's other model has had its turn, and a
     # tensor that belongs to one batch has gone.
     if history.calls == 2:

@@ -1,7 +1,7 @@
 """The one loop over micro-batches, and the reduction that ends it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -30,8 +30,10 @@ class Job:
     group: Group
     modules: Modules
     """Every module that the loss may run."""
-    parameters: Sequence[Tensor]
+    parameters: list[Tensor]
     """Those that get the gradient, in the same order on every rank."""
+    frozen: list[Tensor]
+    """Those that join them, should the loss unfreeze them."""
     share: Share
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     loss_scale: float | None = None
@@ -71,8 +73,8 @@ class Gradient(NamedTuple):
         return self.loss_is_finite and math.isfinite(self.norm)
 
 
-class CutChanged(Exception):
-    """Raised on all ranks when one ran out of memory and the share was cut smaller."""
+class Redo(Exception):
+    """Raised on all ranks once the job has changed: its share is cut smaller, or it trains more."""
 
 
 class _Report(NamedTuple):
@@ -81,6 +83,7 @@ class _Report(NamedTuple):
     buffer_shapes: int
     ran: bool
     parameters: int
+    unfrozen: list[int]
 
 
 class Passes:
@@ -147,7 +150,7 @@ class Passes:
         for failed, _ in answers:
             if failed is not None:
                 job.share.shrink(failed)
-                raise CutChanged
+                raise Redo
         return [answer for _, answer in answers]
 
     def reduce(self, ledger: Ledger) -> Gradient:
@@ -162,11 +165,17 @@ class Passes:
             self.buffers.shapes(),
             bool(job.share.calls),
             len(job.parameters),
+            [index for index, parameter in enumerate(job.frozen) if parameter.requires_grad],
         )
         reports = self.meet("", own)
         if len({report.parameters for report in reports}) > 1:
             problem = "The ranks train different numbers of parameters."
             raise shared(InputError(f"{problem} Freeze and unfreeze the same ones on every rank."))
+        if unfrozen := {index for report in reports for index in report.unfrozen}:
+            # Also on a rank with no samples, whose loss never ran.
+            job.parameters += [job.frozen[index].requires_grad_() for index in sorted(unfrozen)]
+            job.frozen = [p for index, p in enumerate(job.frozen) if index not in unfrozen]
+            raise Redo
         self.sum.reduce([report.usage for report in reports])
         source = next((rank for rank, report in enumerate(reports) if report.ran), 0)
         same_shapes = len({report.buffer_shapes for report in reports}) == 1

@@ -25,17 +25,16 @@ class Usage(NamedTuple):
 
 
 def separate_gradients(parameters: Sequence[Tensor]) -> None:
-    """Autograd can leave gradients that overlap in memory, which we then change in place."""
+    """Autograd can leave gradients that overlap or are lazy conjugates. We change them in place."""
     spans = sorted(
-        (gradient.data_ptr(), gradient.nbytes, index)
+        (gradient.data_ptr(), gradient.nbytes, index, gradient)
         for index, parameter in enumerate(parameters)
         if type(gradient := parameter.grad) is Tensor and not gradient.is_sparse
     )
     taken_until = 0
-    for start, size, index in spans:
-        if start < taken_until:
-            parameter: Any = parameters[index]
-            parameter.grad = parameter.grad.clone()
+    for start, size, index, gradient in spans:
+        if start < taken_until or gradient.is_conj() or gradient.is_neg():
+            parameters[index].grad = gradient.clone()
         else:
             taken_until = start + size
 

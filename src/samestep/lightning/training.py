@@ -1,14 +1,14 @@
 """Runs a step's micro-batches through the engine, in place of one `training_step`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samestep.adapting.steps import Backward, trained_parameters
+from samestep.adapting.steps import Backward, adapted_job
 from samestep.errors import InputError
-from samestep.gradients.passes import Job
 from samestep.lightning.clipping import Clipping
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.epoch import Epoch
@@ -57,15 +57,17 @@ class Training:
         self.release_schedulers()
         modules, epoch = self._look(step)
         tally = epoch.tally
-        parameters = trained_parameters(self._own, self._trainer.optimizers)
-        job = Job(self._group, modules, parameters, step, trains_all=True)
+        optimizer = self._trainer.optimizers[0]
+        job = adapted_job(self._group, modules, self._own, optimizer, step)
         extras: dict[str, Any] = {}
         loss = self._loss(step, training_step, tally, extras)
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        clip_norm = self._clipping.limit(parameters)
+        clip_norm = partial(self._clipping.limit, job)
         with tally.listening():
-            gradient = self._backward(job, loss, scaler, step.plan, step.number, clip_norm)
-        self._clipping.is_done = clip_norm is not None and job.loss_scale is None
+            gradient = self._backward(
+                job, loss, optimizer, scaler, step.plan, step.number, clip_norm
+            )
+        self._clipping.is_done = self._backward.is_clipped
         self.applies = gradient.applies
         if not self.applies:
             self._hold_schedulers()

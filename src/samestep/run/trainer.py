@@ -9,7 +9,7 @@ from samestep import arguments
 from samestep.audit import audit
 from samestep.errors import InputError, warn
 from samestep.evaluation import Evaluation
-from samestep.gradients.engine import require_loss, trainable
+from samestep.gradients.engine import require_loss, trained_and_frozen
 from samestep.gradients.means import Counts
 from samestep.gradients.passes import Job
 from samestep.keys import Purpose, key
@@ -51,7 +51,7 @@ class Trainer:
             job = Job(
                 feed.group,
                 self._state.modules(),
-                trainable(optimized(learner)),
+                *trained_and_frozen(optimized(learner)),
                 StepShare(feed, number, nth, name),
                 partial(autocast, learner._precision, feed.device),
                 bitwise=feed.layout.fixed_pieces,

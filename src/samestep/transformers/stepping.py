@@ -8,9 +8,8 @@ from torch import nn
 from transformers import TrainerCallback
 
 from samestep.adapting.plans import warn_of_long_schedule
-from samestep.adapting.steps import Backward, trained_parameters
+from samestep.adapting.steps import Backward, adapted_job
 from samestep.errors import InputError
-from samestep.gradients.passes import Job
 from samestep.keys import Purpose, key
 from samestep.loading.feed import Feed, StepShare
 from samestep.parallel.modules import Modules
@@ -57,7 +56,12 @@ class Stepper(TrainerCallback):
         self.feed.release(state.global_step)
 
     def backward(
-        self, number: int, model: nn.Module, optimizer: Any, scaler: Any, clip_norm: float | None
+        self,
+        number: int,
+        model: nn.Module,
+        optimizer: Any,
+        scaler: Any,
+        clip_norm: Callable[[], float | None],
     ) -> bool:
         """Leave a step's gradient in `.grad`, scaled as `scaler` expects; False if it has none."""
         feed = self.feed
@@ -65,21 +69,19 @@ class Stepper(TrainerCallback):
         for ddp in modules.ddp:
             # It never reduces, and its search would hide the loss's graph from the count's check.
             ddp.find_unused_parameters = False
-        own = [parameter for parameter in modules.parameters() if parameter.requires_grad]
-        parameters = trained_parameters(own, [optimizer])
+        own = modules.parameters()
         share = StepShare(feed, number, 0, "model")
         share.label = f"step {number}"
-        job = Job(feed.group, modules, parameters, share, trains_all=True)
+        job = adapted_job(feed.group, modules, own, optimizer, share)
         # Trainer's norm leaves out what only the optimizer holds.
-        is_same_norm = len(parameters) == len(own)
-        gradient = self._backward(
-            job, self._loss, scaler, feed.plan, number, clip_norm if is_same_norm else None
-        )
+        is_same_norm = len(job.parameters) + len(job.frozen) == len(own)
+        limit = clip_norm if is_same_norm else lambda: None
+        gradient = self._backward(job, self._loss, optimizer, scaler, feed.plan, number, limit)
         if applies := gradient.applies:
             self.losses.append(gradient.totals.terms["loss"].value)
             self.unlogged.append(self.losses[-1])
         self.norm = gradient.norm if applies and is_same_norm and job.loss_scale is None else None
-        self.is_clipped = self.norm is not None and clip_norm is not None
+        self.is_clipped = self._backward.is_clipped
         seed_all(key(feed.plan._seed, Purpose.BODY, number, 1))
         return applies
 

@@ -134,7 +134,7 @@ class SameStepTrainer(Trainer):
         optimizer.train()
         with self._local_losses():
             applies = stepper.backward(
-                number, model, optimizer, self.accelerator.scaler, self._clip_norm()
+                number, model, optimizer, self.accelerator.scaler, self._clip_norm
             )
         # With these, Trainer steps neither the optimizer nor the scheduler.
         self.accelerator.sync_gradients, optimizer._is_overflow = applies, not applies
