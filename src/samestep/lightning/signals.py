@@ -34,6 +34,10 @@ class Signals:
                 setattr(connector, name, partial(self._note, bit))
                 undo.callback(delattr, connector, name)
             undo.callback(self._forget, _STOP | _REQUEUE)
+            # Lightning's own way to agree costs a collective on every step.
+            loop = trainer.fit_loop.epoch_loop
+            loop._broadcast_sigterm_tensor = lambda: None
+            undo.callback(delattr, loop, "_broadcast_sigterm_tensor")
 
     def before_step(self) -> None:
         if not (asked := self._group.agreed_signal):
