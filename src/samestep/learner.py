@@ -20,6 +20,7 @@ from samestep.gradients.faults import explain_no_update, within_range
 from samestep.gradients.means import Counts, Expectations
 from samestep.gradients.passes import Gradient, Job
 from samestep.parallel import prepared
+from samestep.parallel.tensors import held_by
 from samestep.terms import Loss
 from samestep.terms.ledger import Result
 
@@ -108,8 +109,7 @@ class Learner:
 
 def optimized(learner: Learner) -> list[Tensor]:
     """Every parameter of the learner's optimizers, in their order."""
-    groups = (group for optimizer in learner._optimizers for group in optimizer.param_groups)
-    return [parameter for group in groups for parameter in group["params"]]
+    return [parameter for optimizer in learner._optimizers for parameter in held_by(optimizer)]
 
 
 def autocast(precision: str | None, device: torch.device) -> AbstractContextManager[Any]:
@@ -171,7 +171,7 @@ def _checked_optimizers(optimizers: list[Any]) -> list[Optimizer]:
         raise InputError(
             f"`optimizer` is {optimizers!r:.80}. Pass a torch optimizer, or a list of them."
         )
-    held = [id(p) for each in optimizers for group in each.param_groups for p in group["params"]]
+    held = [id(parameter) for each in optimizers for parameter in held_by(each)]
     if len(set(held)) < len(held):
         raise InputError(
             "A parameter is held twice by the optimizers, so it would move twice in an update. "

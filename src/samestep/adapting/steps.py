@@ -15,12 +15,9 @@ from samestep.gradients.passes import Gradient, Job
 from samestep.parallel.group import Group
 from samestep.parallel.modules import Modules
 from samestep.parallel.share import Share
+from samestep.parallel.tensors import held_by
 from samestep.plan import Plan
 from samestep.terms import Mean
-
-
-def held_by(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def adapted_job(
@@ -31,7 +28,7 @@ def adapted_job(
     trained = [parameter for parameter in known if parameter.requires_grad]
     if not trained:
         raise InputError("No parameter requires a gradient. Unfreeze those that should learn.")
-    frozen = [p for p in known if not p.requires_grad] if len(trained) < len(known) else []
+    frozen = [parameter for parameter in known if not parameter.requires_grad]
     return Job(group, modules, trained, frozen, share, trains_all=True)
 
 
@@ -64,12 +61,13 @@ class Backward:
             self._is_first = False
             job.modules.refuse_unsupported(job.group.size)
             _warn_of_batch_norm(job)
-        self.is_clipped, held = False, _count_held(optimizer)
+        self.is_clipped = False
+        held = len(held_by(optimizer))
         with transaction(job) as passes:
             scale = scale_of(scaler, job.parameters[0].device)
             attempt = partial(compute_gradient, passes, loss, None, self._expected)
             gradient = within_range(job, attempt, scale)
-            if _count_held(optimizer) != held:
+            if len(held_by(optimizer)) != held:
                 _refuse_new_parameters(job, optimizer)
             if scale is not None:
                 # Also when unchanged: it forgets the `unscale_` of a step that made no update.
@@ -83,10 +81,6 @@ class Backward:
                 passes.reset()
                 explain_no_update(job, gradient, plan.samples(number), skips=self._skips)
         return gradient
-
-
-def _count_held(optimizer: Any) -> int:
-    return sum(len(group["params"]) for group in optimizer.param_groups)
 
 
 def _refuse_new_parameters(job: Job, optimizer: Any) -> None:

@@ -10,10 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from samestep.checkpoint.settings import MACHINE_SETTINGS
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+from samestep.parallel.tensors import held_by
 
 
 def optimizer_template(optimizer: Optimizer) -> dict[str, Any]:
@@ -22,7 +19,7 @@ def optimizer_template(optimizer: Optimizer) -> dict[str, Any]:
     def like(parameter: Tensor) -> dict[str, Tensor | None]:
         return defaultdict(lambda: parameter, step=None)
 
-    return {"state": dict(enumerate(map(like, _parameters(optimizer))))}
+    return {"state": dict(enumerate(map(like, held_by(optimizer))))}
 
 
 def load_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -32,7 +29,7 @@ def load_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         old.update({name: value for name, value in current.items() if name not in old})
     optimizer.load_state_dict(saved)
     # torch casts all state to the parameter's type, which changes, say, NAdam's float32 products.
-    for index, parameter in enumerate(_parameters(optimizer)):
+    for index, parameter in enumerate(held_by(optimizer)):
         for name, value in saved["state"].get(index, {}).items():
             loaded = optimizer.state[parameter][name]
             if isinstance(value, Tensor) and value.dtype != loaded.dtype:

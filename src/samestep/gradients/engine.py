@@ -58,7 +58,7 @@ def trained_and_frozen(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list
     frozen = [parameter for parameter in parameters if not parameter.requires_grad]
     for parameter in frozen:
         parameter.grad = None
-    return [p for p in parameters if p.requires_grad] if frozen else list(parameters), frozen
+    return [parameter for parameter in parameters if parameter.requires_grad], frozen
 
 
 def require_loss(loss: object) -> None:

@@ -138,7 +138,7 @@ def _time_left(ranks: list[Rank], *, interrupted: bool) -> float:
     kinds = [rank.outcome.kind for rank in ranks if rank.outcome is not None]
     if not interrupted and (Kind.RAISED in kinds or Kind.DIED in kinds):
         return _AFTER_FAILURE
-    if len(kinds) == len(ranks) or any(kind is not Kind.RETURNED for kind in kinds):
+    if any(kind is not Kind.RETURNED for kind in kinds):
         return _PATIENCE
     return math.inf
 

@@ -48,7 +48,7 @@ class Group:
         self.size = 1 if control is None else control.size()
         self.exchanges = 0
         self.own_signal = 0
-        """A signal that asked this process to stop. It rides on the next exchange."""
+        """A request to stop, as a number. The next exchange agrees on the ranks' largest."""
         self.agreed_signal = 0
         self.memory: mmap.mmap | None = None
         """What the ranks share, if they are on one host."""

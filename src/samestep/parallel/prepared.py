@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 from samestep.errors import InputError, warn
+from samestep.parallel.tensors import held_by
 
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _OWN_SHARE = "Take each rank's samples from `plan.samples(n)[rank::processes]`, or use `Run`."
@@ -118,7 +119,7 @@ def _has_accelerator() -> bool:
 
 
 def _trains(optimizer: Any, parameters: set[int]) -> bool:
-    return any(id(p) in parameters for group in optimizer.param_groups for p in group["params"])
+    return any(id(parameter) in parameters for parameter in held_by(optimizer))
 
 
 def _refuse_accumulation(accelerator: Any) -> None:

@@ -28,6 +28,10 @@ def local(tensor: Any) -> Tensor:
     return values._values() if values.is_sparse else values
 
 
+def held_by(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def local_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     """`local` of each gradient that there is."""
     return [

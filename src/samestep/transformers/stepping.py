@@ -32,7 +32,6 @@ class Stepper(TrainerCallback):
         """Floating-point operations, by the shapes of a batch."""
         self.norm: float | None = None
         """The norm of the open step's gradient, if it is the one that Trainer would compute."""
-        self.is_clipped = False
         self._loss = loss
         self._modules: Modules | None = None
         self._backward = Backward(on_nonfinite)
@@ -81,9 +80,12 @@ class Stepper(TrainerCallback):
             self.losses.append(gradient.totals.terms["loss"].value)
             self.unlogged.append(self.losses[-1])
         self.norm = gradient.norm if applies and is_same_norm and job.loss_scale is None else None
-        self.is_clipped = self._backward.is_clipped
         seed_all(key(feed.plan._seed, Purpose.BODY, number, 1))
         return applies
+
+    @property
+    def is_clipped(self) -> bool:
+        return self._backward.is_clipped
 
     def batches(self, number: int) -> list[Any]:
         """This rank's micro-batches of the open step, on the host."""
