@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from benchmarks.cases import LIMIT, Case, Comparison
 from benchmarks.processes import JobError
 from benchmarks.race import Outcome
-from samestep.run.bitwise import processor_name
+from samestep.training.bitwise import processor_name
 
 METHOD = """\
 Contenders take turns, a round each, after their warm-up. Each has its own processes of one

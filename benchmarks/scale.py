@@ -19,7 +19,7 @@ from benchmarks.cases import RAGGED, Settings, corpus
 from benchmarks.processes import Job
 from benchmarks.report import table, verdict
 from samestep.arguments import Integers
-from samestep.cut import Layout, cost, cut
+from samestep.data.cut import Layout, cost, cut
 
 
 class Finding(NamedTuple):

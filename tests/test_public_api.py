@@ -26,7 +26,7 @@ SIGNATURES = {
     "Learner.updates": None,
     "Run": "plan, dataset, *, state=mappingproxy({}), micro_batch=None, micro_tokens=None, "
     "collate=None, workers=0, directory=None, keep=None, loggers=None, bitwise=False, audit=True, "
-    "progress=True",
+    "accept=(), progress=True",
     "Run.audits": None,
     "Run.evaluate": "self, dataset, fn, *, micro_batch=None, micro_tokens=None, lengths=None, "
     "collate=None",

@@ -4,16 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samestep.checkpoint import load_weights
+    from samestep.checkpoint.weights import load_weights
+    from samestep.data.plan import Plan
+    from samestep.distributed.joining import device, is_main
+    from samestep.distributed.launch.launcher import launch
     from samestep.errors import SamestepError, SamestepWarning
-    from samestep.evaluation import evaluate
-    from samestep.gradients import backward
-    from samestep.launcher import launch
-    from samestep.learner import Learner
-    from samestep.parallel import device, is_main
-    from samestep.plan import Plan
-    from samestep.run import Run, Step
-    from samestep.terms import Collect, Joint, Mean, Sum
+    from samestep.losses.terms import Collect, Joint, Mean, Sum
+    from samestep.training.backward import backward
+    from samestep.training.evaluate import evaluate
+    from samestep.training.learner import Learner
+    from samestep.training.run import Run
+    from samestep.training.step import Step
 
 __all__ = [
     "Collect",
@@ -36,16 +37,17 @@ __all__ = [
 
 # Names load on first use, so that the command line and `Plan` start without torch.
 _HOMES = {
-    "checkpoint": ["load_weights"],
+    "checkpoint.weights": ["load_weights"],
+    "data.plan": ["Plan"],
+    "distributed.joining": ["device", "is_main"],
+    "distributed.launch.launcher": ["launch"],
     "errors": ["SamestepError", "SamestepWarning"],
-    "evaluation": ["evaluate"],
-    "gradients": ["backward"],
-    "launcher": ["launch"],
-    "learner": ["Learner"],
-    "parallel": ["device", "is_main"],
-    "plan": ["Plan"],
-    "run": ["Run", "Step"],
-    "terms": ["Collect", "Joint", "Mean", "Sum"],
+    "losses.terms": ["Collect", "Joint", "Mean", "Sum"],
+    "training.backward": ["backward"],
+    "training.evaluate": ["evaluate"],
+    "training.learner": ["Learner"],
+    "training.run": ["Run"],
+    "training.step": ["Step"],
 }
 
 if not TYPE_CHECKING:

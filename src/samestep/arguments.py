@@ -1,7 +1,7 @@
 """Reads sizes and arrays as users pass them: Python, NumPy or torch."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,3 +80,12 @@ def refuse_first(name: str, array: NDArray[Any], bad: NDArray[np.bool_], fix: st
     if bad.any():
         index = int(bad.argmax())
         raise InputError(f"`{name}[{index}]` is {array[index]}. {fix}")
+
+
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any], subject: str) -> list[str]:
+    """Names that only one side has are passed over: torch's versions differ in them."""
+    return [
+        f"{subject}{name} was {saved[name]!r}, now {value!r}"
+        for name, value in current.items()
+        if name in saved and saved[name] != value
+    ]

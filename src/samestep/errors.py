@@ -1,8 +1,16 @@
-"""What samestep raises and warns with."""
+"""What samestep raises, warns with and stops on."""
 
+import signal
 import sys
 import warnings
+from typing import TypeVar
 
+E = TypeVar("E", bound=BaseException)
+
+STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+"""How a launcher, a scheduler or a person asks a job to stop."""
+
+_ON_ALL_RANKS = "_samestep_on_all_ranks"
 _LIBRARIES = {"samestep", "torch", "lightning", "pytorch_lightning", "transformers", "contextlib"}
 
 
@@ -28,6 +36,16 @@ class PeerError(SamestepError):
 
 class SamestepWarning(UserWarning):
     """Training goes on, but not quite as asked."""
+
+
+def raised_on_all_ranks(error: E) -> E:
+    """Mark an error that every rank raises at this point, so that none waits to announce it."""
+    vars(error)[_ON_ALL_RANKS] = True
+    return error
+
+
+def is_raised_on_all_ranks(error: BaseException) -> bool:
+    return _ON_ALL_RANKS in vars(error)
 
 
 def warn(message: str) -> None:

@@ -72,7 +72,7 @@ def train(
         model, optimizer, scheduler=scheduler, precision=extra.pop("precision", None)
     )
     options = {"state": {"net": learner}, "collate": reference.pad, "progress": False} | extra
-    with ss.Run(plan, DATA[: plan._size], directory=directory, **options) as run:
+    with ss.Run(plan, DATA[: plan._spec.size], directory=directory, **options) as run:
         for step in run:
             step.log(train=step.update(learner, tagging.token_loss(model)))
             if step.number == stop_after:
@@ -137,8 +137,8 @@ def test_muon_with_adamw_and_the_loss_scale_resume(tmp_path):
     fit(tmp_path, stop_after=5)
     (resumed, learner), (unbroken, expected) = fit(tmp_path), fit(None)
     assert_close(resumed, unbroken, tolerance=0)
-    assert learner._loss_scale == expected._loss_scale
-    assert learner._loss_scale.value < 2**16
+    assert learner._record.loss_scale == expected._record.loss_scale
+    assert learner._record.loss_scale.value < 2**16
     assert learner.updates == PLAN.steps
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from samestep.adapting.counts import CountCheck
+from samestep.integrations.counts import CountCheck
 
 WEIGHT = torch.linspace(-1, 1, 4, requires_grad=True)
 

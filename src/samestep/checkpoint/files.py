@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from samestep.checkpoint.tree import Decoder, Encoder
-from samestep.errors import CheckpointError
-from samestep.parallel.group import Group, shared
-from samestep.parallel.tensors import is_sharded, local
+from samestep.distributed.communicator import Communicator
+from samestep.distributed.tensors import is_sharded, local
+from samestep.errors import CheckpointError, raised_on_all_ranks
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -26,7 +26,9 @@ class Damaged(CheckpointError):
     """A checkpoint's files are not as they were written."""
 
 
-def write(folder: Path, state: Mapping[str, Any], facts: Mapping[str, Any], group: Group) -> None:
+def write(
+    folder: Path, state: Mapping[str, Any], facts: Mapping[str, Any], comm: Communicator
+) -> None:
     """Fill an empty folder; the manifest comes last. Every rank must call."""
     import torch.distributed.checkpoint as dcp
 
@@ -36,24 +38,22 @@ def write(folder: Path, state: Mapping[str, Any], facts: Mapping[str, Any], grou
     tensors = {
         name: _unshared(tensor, addresses) if is_sharded(tensor) else _storable(tensor)
         for name, tensor in encoder.tensors.items()
-        if tensor.numel() and (group.rank == 0 or is_sharded(tensor))
+        if tensor.numel() and (comm.rank == 0 or is_sharded(tensor))
     }
-    group.exchange(f"saving {folder.name}", None)
+    comm.exchange(f"saving {folder.name}", None)
     with _plain_errors():
         writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(
-            tensors, storage_writer=writer, process_group=group.control, no_dist=group.size == 1
-        )
+        dcp.save(tensors, storage_writer=writer, process_group=comm.control, no_dist=comm.size == 1)
 
     def write_state() -> list[str]:
         _write_json(folder / STATE, tree)
         return sorted(path.name for path in folder.iterdir())
 
-    names = group.from_main("writing a checkpoint", write_state)
-    files = _fingerprints(folder, names, group)
+    names = comm.from_main("writing a checkpoint", write_state)
+    files = _fingerprints(folder, names, comm)
     if missing := [name for name, found in files.items() if found is None]:
-        raise shared(OSError(f"not every rank can read {missing[0]}"))
-    if group.rank == 0:
+        raise raised_on_all_ranks(OSError(f"not every rank can read {missing[0]}"))
+    if comm.rank == 0:
         manifest = {"format": FORMAT, **facts, "files": files}
         _write_json(folder / MANIFEST, manifest | {"checksum": _checksum(manifest)})
         sync_folder(folder)
@@ -76,9 +76,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def verify(folder: Path, manifest: Mapping[str, Any], group: Group) -> None:
+def verify(folder: Path, manifest: Mapping[str, Any], comm: Communicator) -> None:
     """Raise `Damaged` unless every file is as the manifest says. Every rank must call."""
-    found = _fingerprints(folder, list(manifest["files"]), group)
+    found = _fingerprints(folder, list(manifest["files"]), comm)
     for name, expected in manifest["files"].items():
         if (actual := found[name]) is None:
             raise Damaged(f"{name} is missing")
@@ -154,14 +154,14 @@ def _plain_errors() -> Iterator[None]:
             yield
     except CheckpointException as wrapper:
         error, _ = next(iter(wrapper.failures.values()))
-        raise shared(error) from None
+        raise raised_on_all_ranks(error) from None
 
 
 def _fingerprints(
-    folder: Path, names: Sequence[str], group: Group
+    folder: Path, names: Sequence[str], comm: Communicator
 ) -> dict[str, dict[str, Any] | None]:
-    own = {name: _fingerprint(folder / name) for name in names[group.rank :: group.size]}
-    found = {k: v for part in group.exchange("checkpoint checksums", own) for k, v in part.items()}
+    own = {name: _fingerprint(folder / name) for name in names[comm.rank :: comm.size]}
+    found = {k: v for part in comm.exchange("checkpoint checksums", own) for k, v in part.items()}
     return {name: found[name] for name in names}
 
 

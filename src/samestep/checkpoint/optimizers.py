@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from samestep.checkpoint.settings import MACHINE_SETTINGS
-from samestep.parallel.tensors import held_by
+from samestep.distributed.tensors import held_by
 
 
 def optimizer_template(optimizer: Optimizer) -> dict[str, Any]:

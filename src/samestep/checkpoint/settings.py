@@ -54,15 +54,6 @@ def _functions(scheduler: Any) -> Iterator[Any]:
         yield from _functions(inner)
 
 
-def differences(saved: Mapping[str, Any], current: Mapping[str, Any], subject: str) -> list[str]:
-    """Names that only one side has are passed over: torch's versions differ in them."""
-    return [
-        f"{subject}{name} was {saved[name]!r}, now {value!r}"
-        for name, value in current.items()
-        if name in saved and saved[name] != value
-    ]
-
-
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):

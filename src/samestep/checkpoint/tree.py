@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.distributed.tensors import is_sharded
 from samestep.errors import CheckpointError
-from samestep.parallel.tensors import is_sharded
 
 _MAPPINGS: dict[str, type] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
 _SEQUENCES: dict[str, type] = {"$size": torch.Size, "$tuple": tuple, "$set": set}

@@ -10,11 +10,17 @@ from torch import Tensor, nn
 
 from samestep.arguments import whole_number
 from samestep.checkpoint import files
-from samestep.checkpoint.shelf import Checkpoint, Shelf, is_checkpoint, numbered, open_checkpoint
+from samestep.checkpoint.store import (
+    Checkpoint,
+    CheckpointStore,
+    is_checkpoint,
+    numbered,
+    open_checkpoint,
+)
+from samestep.distributed.communicator import Communicator
+from samestep.distributed.tensors import is_sharded
 from samestep.errors import CheckpointError, InputError
-from samestep.parallel.group import Group
-from samestep.parallel.modules import Modules, plain_name
-from samestep.parallel.tensors import is_sharded
+from samestep.modules.wrappers import Modules, plain_name
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
@@ -93,18 +99,18 @@ def load_weights(
 
 
 def _find(directory: Path, wanted: int | str | None) -> Checkpoint:
-    alone = Group()
-    shelf = Shelf(directory, alone)
+    alone = Communicator()
+    store = CheckpointStore(directory, alone)
     if wanted is None and not is_checkpoint(directory):
-        if newest := shelf.newest():
+        if newest := store.newest():
             return newest
         raise CheckpointError(f"There is no checkpoint in {directory}. Pass a run's `directory`.")
     folder = directory
     if wanted is not None:
         name = wanted if isinstance(wanted, str) else numbered(whole_number("checkpoint", wanted))
-        folder = shelf.locate(name)
+        folder = store.locate(name)
         if not is_checkpoint(folder):
-            raise CheckpointError(f"{directory} has no checkpoint {name}, only {shelf.names()}.")
+            raise CheckpointError(f"{directory} has no checkpoint {name}, only {store.names()}.")
     try:
         return open_checkpoint(folder, alone)
     except files.Damaged as damage:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from samestep.data.plan import Plan
 from samestep.errors import InputError
-from samestep.plan import Plan
 
 
 class Tail(NamedTuple):

@@ -8,8 +8,7 @@ from typing import IO, Any
 import click
 from click.core import ParameterSource
 
-from samestep import scaling
-from samestep.cli import frameworks, plan_text
+from samestep.cli import frameworks, plan_text, scaling
 from samestep.cli.experiment import Experiment, even_layout
 from samestep.cli.length_file import read_lengths
 from samestep.cli.typed_numbers import Typed, count, decay, positive

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from samestep.demo.loops import Layout, Outcome, train_both
 from samestep.demo.picture import draw
-from samestep.launcher import launch
+from samestep.distributed.launch.launcher import launch
 
 LAYOUTS = [Layout(1, 32, 1), Layout(1, 8, 4), Layout(2, 4, 4)]
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.data.plan import Plan
 from samestep.demo.model import IGNORED, LanguageModel, collate, encode
 from samestep.demo.text import paragraphs
-from samestep.learner import Learner
-from samestep.parallel import device
-from samestep.plan import Plan
-from samestep.run import Run
-from samestep.terms import Mean
+from samestep.distributed.joining import device
+from samestep.losses.terms import Mean
+from samestep.training.learner import Learner
+from samestep.training.run import Run
 
 
 class Layout(NamedTuple):

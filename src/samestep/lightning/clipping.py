@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from samestep.gradients.passes import Job
+from samestep.distributed.tensors import held_by
+from samestep.engine.passes import Job
 from samestep.lightning.refusals import LIGHTNING_PACKAGES
-from samestep.parallel.tensors import held_by
 
 # All that runs from the end of `training_step` to the end of clipping, on the module, the
 # callbacks, the precision plugin and the strategy.

@@ -9,16 +9,16 @@ from bisect import bisect_right
 from functools import cache
 from typing import Any
 
+from samestep.data.plan import PlanSpec
 from samestep.errors import InputError
-from samestep.plan import Plan
 
 
 class Clock:
     """Epochs and places in them, counted from 0 as Lightning does."""
 
-    def __init__(self, trainer: Any, plan: Plan) -> None:
+    def __init__(self, trainer: Any, plan: PlanSpec) -> None:
         self._trainer = trainer
-        self._schedule = plan._schedule
+        self._schedule = plan.schedule
         self._starts = [0]
 
     def start(self, epoch: int) -> int:

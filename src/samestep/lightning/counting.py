@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep.adapting.counts import Count, CountCheck, counted
-from samestep.batches import map_leaves
+from samestep.data.batches import map_leaves
+from samestep.integrations.counts import Count, CountCheck, counted
 from samestep.lightning.loaders import Notify
 
 _IGNORED = -100

@@ -6,18 +6,18 @@ cover only the remaining steps.
 
 from typing import Any
 
+from samestep.distributed.communicator import Communicator
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally, reduced
 from samestep.lightning.metrics import can_go_on_merged, load_merged, state_to_send
-from samestep.parallel.group import Group
 
 
 class Epoch:
     """What has been logged in one epoch. `saved` is from `state`, when resuming within it."""
 
-    def __init__(self, tally: Tally, group: Group, notify: Notify, saved: Any = None) -> None:
+    def __init__(self, tally: Tally, comm: Communicator, notify: Notify, saved: Any = None) -> None:
         self.tally = tally
-        self._group = group
+        self._comm = comm
         self._notify = notify
         self._is_resumed = saved is not None
         self._values: dict[str, tuple[float, float]] = dict(saved["values"]) if saved else {}
@@ -32,7 +32,7 @@ class Epoch:
         if metric is not None and (len(states) == 1 or can_go_on_merged(metric)):
             self._metrics.add(name)
             metric.reset()
-            if self._group.rank == 0:
+            if self._comm.rank == 0:
                 load_merged(metric, states)
 
     def log_step(self, label: str) -> None:
@@ -67,7 +67,7 @@ class Epoch:
         metrics: dict[str, list[Any]] = {}
         if named := self.tally.metrics.named:
             own = {n: state_to_send(named[n]) for n in self._metrics if named[n].update_called}
-            for states in self._group.exchange("a checkpoint", own):
+            for states in self._comm.exchange("a checkpoint", own):
                 for name, state in states.items():
                     metrics.setdefault(name, []).append(state)
         return {"values": dict(self._values), "metrics": metrics}

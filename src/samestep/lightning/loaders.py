@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler, get_worker_info
 
-from samestep.adapting.plans import is_shuffled
 from samestep.arguments import Integers
+from samestep.data.plan import Plan, PlanSpec, spec_of
+from samestep.data.source import Request, Source, dataset_size
 from samestep.errors import InputError
-from samestep.loading.source import Request, Source, dataset_size
-from samestep.plan import Plan
+from samestep.integrations.plans import is_shuffled
 
 Notify = Callable[[str], None]
 
@@ -92,7 +92,7 @@ def has_own_batches(loader: Any) -> bool:
     return type(loader.batch_sampler) is not BatchSampler
 
 
-def make_plan(loader: Any, size: int, options: Options, epochs: int, notify: Notify) -> Plan:
+def make_plan(loader: Any, size: int, options: Options, epochs: int, notify: Notify) -> PlanSpec:
     """The plan that the options and the loader describe. `epochs` is -1 for no limit."""
     found = _wishes(loader, size, options, notify)
     for name in ("tail", "shuffle", "sampling_weights"):
@@ -101,16 +101,18 @@ def make_plan(loader: Any, size: int, options: Options, epochs: int, notify: Not
     # Only a carried last step depends on where the plan ends. The Trainer does the stopping.
     carries = found.get("tail") == "carry"
     found |= {"epochs": max(1, epochs)} if carries and epochs >= 0 else {"steps": _ENDLESS}
-    plan = Plan(
-        size,
-        batch_size=options.batch_size,
-        batch_tokens=options.batch_tokens,
-        lengths=options.lengths,
-        seed=options.run_seed,
-        **found,
+    plan = spec_of(
+        Plan(
+            size,
+            batch_size=options.batch_size,
+            batch_tokens=options.batch_tokens,
+            lengths=options.lengths,
+            seed=options.run_seed,
+            **found,
+        )
     )
-    held = plan._lengths.sum() if plan._batch_tokens and plan._lengths is not None else size
-    if carries and held < (plan._batch_tokens or plan._batch_size or 0):
+    held = plan.lengths.sum() if plan.batch_tokens and plan.lengths is not None else size
+    if carries and held < (plan.batch_tokens or plan.batch_size or 0):
         raise InputError(
             'An epoch holds less than one step, so with `tail="carry"` some of Lightning\'s epochs '
             'would have no step. Use a smaller batch, or `tail="flush"`.'

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError
-from samestep.lightning import doubts
+from samestep.lightning import log_warnings
 from samestep.lightning.loaders import Notify
 from samestep.lightning.metrics import Metrics, Origin, load_merged, state_to_send
-from samestep.parallel.group import Group
-from samestep.terms.ledger import exact_sum
+from samestep.losses.totals import exact_sum
 
 _REDUCTIONS: dict[Any, str] = {"avg": "mean", sum: "sum", min: "min", max: "max"}
 for _name in ("mean", "sum", "min", "max"):
@@ -73,10 +73,10 @@ def reduced(how: str, values: list[float], weights: list[float]) -> tuple[float,
 class Tally:
     """Stands in for `module.log`."""
 
-    def __init__(self, module: Any, group: Group, notify: Notify, *, training: bool) -> None:
+    def __init__(self, module: Any, comm: Communicator, notify: Notify, *, training: bool) -> None:
         self.metrics = Metrics(module)
         self._module = module
-        self._group = group
+        self._comm = comm
         self._notify = notify
         self._training = training
         self._log: Callable[..., None] = module.log
@@ -99,7 +99,7 @@ class Tally:
         attributes["log"] = self.log
         try:
             if self.metrics.named:
-                with self.metrics.watched(may_sync=not self._training or self._group.size == 1):
+                with self.metrics.watched(may_sync=not self._training or self._comm.size == 1):
                     yield
             else:
                 yield
@@ -173,7 +173,7 @@ class Tally:
             args, kwargs = origin.arguments
             copy.update(*args, **kwargs)
         if not entry.metric and not entry.values:
-            entry.doubt = doubts.about_kind(name, self.metrics.is_running_value(value))
+            entry.doubt = log_warnings.about_kind(name, self.metrics.is_running_value(value))
         if not entry.is_object:
             entry.values.append(value.detach().clone() if isinstance(value, Tensor) else value)
             self._pending.append((name, value, batch_size))
@@ -189,7 +189,7 @@ class Tally:
                 entry.weights.append(batch_size)
                 entry.rows.add(rows)
             if count != rows and not is_loss:
-                entry.doubt = entry.doubt or doubts.about_weight(name, batch_size, rows)
+                entry.doubt = entry.doubt or log_warnings.about_weight(name, batch_size, rows)
         for name in self.metrics.weighted if count != rows else ():
             if "loss" not in name.lower():
                 self._notify(
@@ -199,16 +199,16 @@ class Tally:
         self._pending.clear()
         self.metrics.end_batch()
 
-    def gather(self, meeting: str) -> Iterator[tuple[str, Entry, Any, float]]:
+    def gather(self, tag: str) -> Iterator[tuple[str, Entry, Any, float]]:
         """Each name with its value over all ranks, and its weight. Every rank must call."""
         own, self._entries = self._entries, {}
         for name, entry in own.items():
             entry.values = list(map(float, entry.values))
             entry.weights = list(map(float, entry.weights))
-            if entry.states and entry.metric and self._group.size > 1:
+            if entry.states and entry.metric and self._comm.size > 1:
                 entry.states = [state_to_send(self.metrics.copy(entry.metric, name))]
         merged: dict[str, Entry] = {}
-        for entries in self._group.exchange(meeting, own):
+        for entries in self._comm.exchange(tag, own):
             for name, entry in entries.items():
                 if (first := merged.setdefault(name, entry)) is not entry:
                     first.values += entry.values
@@ -222,7 +222,7 @@ class Tally:
             value, weight = reduced(entry.how.reduce_fx, entry.values, entry.weights)
             if entry.metric and entry.states:
                 copy = self.metrics.copy(entry.metric, name)
-                if self._group.size > 1:
+                if self._comm.size > 1:
                     load_merged(copy, entry.states)
                 value = copy.compute() if entry.key is None else copy.compute()[entry.key]
             elif entry.metric and entry.is_object:
@@ -234,7 +234,7 @@ class Tally:
             self._varied.add(name)
         if len(set(entry.values)) > 1 and entry.how.reduce_fx == "mean" and not entry.metric:
             if len(entry.rows) > 1 and name not in self._varied:
-                self._notify(doubts.about_fixed_size(name))
+                self._notify(log_warnings.about_fixed_size(name))
             if entry.doubt:
                 self._notify(entry.doubt)
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.utilities.data import dim_zero_mean
 
-from samestep.batches import map_leaves, to_device
+from samestep.data.batches import map_leaves, to_device
 from samestep.errors import InputError
-from samestep.terms.ledger import on_host
+from samestep.losses.totals import on_host
 
 State = dict[str, Any]
 

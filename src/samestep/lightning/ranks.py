@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from samestep.errors import InputError
-from samestep.parallel.buffers import Buffers
-from samestep.parallel.group import Group, current_group, shared
-from samestep.parallel.modules import Modules
-from samestep.parallel.tensors import broadcast
+from samestep.distributed.communicator import Communicator, current_communicator
+from samestep.distributed.tensors import broadcast
+from samestep.errors import InputError, raised_on_all_ranks
+from samestep.modules.buffers import Buffers
+from samestep.modules.wrappers import Modules
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -20,7 +20,7 @@ else:
 class Ranks(_Base):
     def __init__(self, **launching: Any) -> None:
         super().__init__(**launching)
-        self._group = Group()
+        self._comm = Communicator()
         self._is_in_step = False
         self._trains_on_next_loader = False
 
@@ -31,23 +31,25 @@ class Ranks(_Base):
     def setup_distributed(self) -> None:
         if self.world_size > 1:
             super().setup_distributed()
-            self._group = current_group("the Trainer's start")
+            self._comm = current_communicator("the Trainer's start")
 
     def _setup_model(self, model: Any) -> Any:
         """No DDP wrapper: the engine reduces the gradients."""
-        modules, group = Modules([model]), self._group
-        modules.refuse_unsupported(group.size)
-        if group.size > 1:
+        modules, comm = Modules([model]), self._comm
+        modules.refuse_unsupported(comm.size)
+        if comm.size > 1:
             weights = [parameter.detach() for parameter in modules.parameters()]
             shapes = hash(tuple(weight.shape for weight in weights))
-            if len(set(group.exchange("the model's setup", shapes))) > 1:
-                raise shared(InputError("The ranks built different models. Build the same one."))
-            broadcast(group, weights, 0)
-            Buffers(modules).share(group, 0, same_shapes=False)
+            if len(set(comm.exchange("the model's setup", shapes))) > 1:
+                raise raised_on_all_ranks(
+                    InputError("The ranks built different models. Build the same one.")
+                )
+            broadcast(comm, weights, 0)
+            Buffers(modules).share(comm, 0, same_shapes=False)
         return model
 
     def on_exception(self, exception: BaseException) -> None:
-        self._group.announce(exception)
+        self._comm.announce(exception)
 
     def _is_alone(self) -> bool:
         if self._is_in_step and self.world_size > 1:
@@ -72,12 +74,14 @@ class Ranks(_Base):
         if self._is_alone():
             return tensor
         is_world = group in (None, torch.distributed.group.WORLD)
-        shapes = self._group.exchange("`all_gather`", tensor.shape) if is_world else []
+        shapes = self._comm.exchange("`all_gather`", tensor.shape) if is_world else []
         if len(set(shapes)) <= 1:
             return super().all_gather(tensor, group, sync_grads)
         if len({shape[1:] for shape in shapes}) > 1 or not all(shapes):
             problem = f"`all_gather` got the shapes {list(map(tuple, shapes))} from the ranks."
-            raise shared(InputError(f"{problem} Pad them, so that only the first size differs."))
+            raise raised_on_all_ranks(
+                InputError(f"{problem} Pad them, so that only the first size differs.")
+            )
         rows = [shape[0] for shape in shapes]
         padding = tensor.new_zeros(max(rows) - len(tensor), *tensor.shape[1:])
         gathered = super().all_gather(torch.cat([tensor, padding]), group, sync_grads)

@@ -8,8 +8,8 @@ from typing import Any
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchmetrics.wrappers import Running
 
-from samestep.adapting.plans import warn_of_long_schedule
 from samestep.errors import InputError
+from samestep.integrations.plans import warn_of_long_schedule
 from samestep.lightning.loaders import Notify
 
 LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")

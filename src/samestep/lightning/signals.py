@@ -10,7 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from samestep.parallel.group import Group
+from samestep.distributed.communicator import Communicator
 
 # Bits of the group's signal. The ranks agree on the largest, so requeueing comes before stopping.
 _STOP, _REQUEUE = 1, 2
@@ -19,14 +19,14 @@ _STOP, _REQUEUE = 1, 2
 class Signals:
     """Make it before Lightning registers its handlers. All ranks call each method together."""
 
-    def __init__(self, trainer: Any, group: Group, undo: ExitStack) -> None:
-        self._group = group
+    def __init__(self, trainer: Any, comm: Communicator, undo: ExitStack) -> None:
+        self._comm = comm
         self._connector = connector = trainer._signal_connector
         self._requeue = connector._slurm_sigusr_handler_fn
         self._cluster = trainer.strategy.cluster_environment
-        self._has_parent = group.size > 1 and trainer.strategy._start_method != "popen"
+        self._has_parent = comm.size > 1 and trainer.strategy._start_method != "popen"
         # Otherwise Lightning only sets a flag.
-        if group.size > 1 or getattr(self._cluster, "auto_requeue", False):
+        if comm.size > 1 or getattr(self._cluster, "auto_requeue", False):
             for name, bit in (
                 ("_sigterm_notifier_fn", _STOP),
                 ("_slurm_sigusr_handler_fn", _REQUEUE),
@@ -40,7 +40,7 @@ class Signals:
             undo.callback(delattr, loop, "_broadcast_sigterm_tensor")
 
     def before_step(self) -> None:
-        if not (asked := self._group.agreed_signal):
+        if not (asked := self._comm.agreed_signal):
             return
         self._forget(asked)
         if asked & _REQUEUE:
@@ -54,16 +54,16 @@ class Signals:
 
     def after_gradient(self) -> None:
         """Lightning then stops at the end of this step, without its validation."""
-        if self._group.agreed_signal == _STOP and not self._has_parent:
+        if self._comm.agreed_signal == _STOP and not self._has_parent:
             self._connector.received_sigterm = True
 
     def after_training(self) -> None:
-        self._group.exchange("the end of training", None)
+        self._comm.exchange("the end of training", None)
         self.before_step()
 
     def _note(self, bit: int, number: int, frame: Any) -> None:
-        self._group.own_signal |= bit
+        self._comm.own_signal |= bit
 
     def _forget(self, bits: int) -> None:
-        self._group.own_signal &= ~bits
-        self._group.agreed_signal = 0
+        self._comm.own_signal &= ~bits
+        self._comm.agreed_signal = 0

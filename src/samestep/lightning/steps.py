@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 
-from samestep.batches import map_leaves
-from samestep.errors import InputError
-from samestep.keys import Purpose, key
+from samestep.data.batches import map_leaves
+from samestep.data.feed import Feed
+from samestep.data.plan import digest, membership
+from samestep.data.planned import StepShare
+from samestep.data.step_input import MicroBatch
+from samestep.distributed.communicator import Communicator
+from samestep.engine.layout import make_feed, make_layout
+from samestep.errors import InputError, raised_on_all_ranks
 from samestep.lightning.clock import Clock
 from samestep.lightning.loaders import (
     LoaderSource,
@@ -20,12 +25,9 @@ from samestep.lightning.loaders import (
     unused_worker_settings,
 )
 from samestep.lightning.refusals import refuse_accumulation
-from samestep.loading.feed import Feed, StepShare, make_layout
-from samestep.parallel.group import Group, shared
-from samestep.parallel.modules import Modules
-from samestep.parallel.share import Call
-from samestep.plan import digest, membership
-from samestep.randomness import seed_all
+from samestep.modules.wrappers import Modules
+from samestep.rng.generators import seed_all
+from samestep.rng.keys import Purpose, key
 
 
 class Step(StepShare):
@@ -38,7 +40,7 @@ class Step(StepShare):
         self.number = number
         self.rows = len(feed.step(number).samples.indices)
         self.starts_epoch = place == 0
-        self.call = Call(0, None)
+        self.call = MicroBatch(0, None)
         """The call whose batch was asked for last."""
         self.before_pass: Callable[[], None] = lambda: None
         self._trainer = trainer
@@ -49,11 +51,11 @@ class Step(StepShare):
     @property
     def is_one_piece(self) -> bool:
         """Whether the step is a single micro-batch on a single process."""
-        return self._feed.group.size == 1 and len(self.calls) == 1
+        return self._feed.layout.processes == 1 and len(self.calls) == 1
 
     def on_host(self, index: int) -> Any:
         """A call's batch, with the generators ready for it."""
-        feed, seed = self._feed, self.plan._seed
+        feed, seed = self._feed, self.plan.seed
         if self.calls:
             positions, batch = self.calls[index].positions, feed.batch(self.number, index)
         else:
@@ -97,7 +99,7 @@ class Step(StepShare):
 
     def end(self) -> None:
         """Key what hooks draw from here on, alike on all ranks."""
-        seed_all(key(self.plan._seed, Purpose.BODY, self.number, 1))
+        seed_all(key(self.plan.seed, Purpose.BODY, self.number, 1))
 
 
 def _marks(batch: Any) -> list[tuple[int, int]]:
@@ -119,29 +121,29 @@ class StepLoader(StandIn):
     batch_sampler = None
 
     def __init__(
-        self, loader: Any, trainer: Any, options: Options, group: Group, notify: Notify
+        self, loader: Any, trainer: Any, options: Options, comm: Communicator, notify: Notify
     ) -> None:
         super().__init__(loader)
         source, modules = LoaderSource(loader, "training"), Modules([trainer.lightning_module])
         plan = make_plan(loader, source.size, options, trainer.max_epochs, notify)
         self.identity = membership(plan) | {"limit_train_batches": trainer.limit_train_batches}
-        own = limits(loader, options, plan._lengths)
-        answers = group.exchange("the training loader", (self.identity, digest(plan._lengths), own))
+        own = limits(loader, options, plan.lengths)
+        answers = comm.exchange("the training loader", (self.identity, digest(plan.lengths), own))
         if any(answer[:2] != answers[0][:2] for answer in answers):
             problem = "The ranks have different training datasets, lengths or seeds."
             fix = "Pass the whole dataset and one `seed` on every rank; samestep shares it out."
-            raise shared(InputError(f"{problem} {fix}"))
-        layout = make_layout(group, modules, *answers[0][2], plan._lengths)
+            raise raised_on_all_ranks(InputError(f"{problem} {fix}"))
+        layout = make_layout(comm, modules, *answers[0][2], plan.lengths)
         if has_own_batches(loader):
             notify(
                 f"The training loader's {type(loader.batch_sampler).__name__} is replaced: steps "
-                f"follow `batch_tokens={plan._batch_tokens}` and `shuffle={plan._shuffle}` over "
+                f"follow `batch_tokens={plan.batch_tokens}` and `shuffle={plan.shuffle}` over "
                 f"the whole dataset, with `micro_tokens={layout.micro_tokens}` and "
                 f"`micro_batch={layout.micro_batch}`."
             )
         if unused := unused_worker_settings(loader):
             notify(f"The training loader's workers run with the default {' and '.join(unused)}.")
-        self.feed = Feed(plan, source, layout, group, modules, loader.num_workers)
+        self.feed = make_feed(plan, source, layout, comm, modules, loader.num_workers)
         self.sampler = Clock(trainer, plan)
         self.step: Step | None = None
         self._trainer = trainer

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from samestep import arguments
-from samestep.adapting.counts import Count, require_count
-from samestep.adapting.plans import FORMAT, require_same_plan
-from samestep.adapting.stack import on_fresh_stack
 from samestep.arguments import optional_whole_number
 from samestep.errors import InputError, warn
+from samestep.integrations.counts import Count, require_count
+from samestep.integrations.plans import FORMAT, require_same_plan
+from samestep.integrations.stack import on_fresh_stack
 from samestep.lightning.clipping import Clipping
 from samestep.lightning.clock import count_uneven_epochs, count_validation_in_steps
 from samestep.lightning.counting import Counter
@@ -25,7 +25,7 @@ from samestep.lightning.signals import Signals
 from samestep.lightning.steps import StepLoader
 from samestep.lightning.training import Training
 from samestep.lightning.validation import EvaluationLoader, Evaluations
-from samestep.randomness import preserved
+from samestep.rng.generators import preserved
 
 
 class SameStep(Ranks):
@@ -122,7 +122,7 @@ class SameStep(Ranks):
         trainer, seed = self._trainer, self._options.run_seed
         count = Counter(self._count, self._notify)
         self._evaluations = Evaluations(
-            self.lightning_module, self._group, count, seed, self._notify
+            self.lightning_module, self._comm, count, seed, self._notify
         )
         if trainer.state.fn == "predict":
             return
@@ -132,10 +132,10 @@ class SameStep(Ranks):
         self._undo.callback(setattr, connector, "use_distributed_sampler", injects)
         if trainer.state.fn == "fit":
             self._steps = None
-            self._signals = Signals(trainer, self._group, self._undo)
+            self._signals = Signals(trainer, self._comm, self._undo)
             clipping = Clipping(trainer, self._undo)
             self._training = Training(
-                trainer, self._group, count, clipping, self._on_nonfinite, self._notify
+                trainer, self._comm, count, clipping, self._on_nonfinite, self._notify
             )
             self._undo.callback(self._training.release_schedulers)
             if "run" not in vars(loop := trainer.fit_loop):
@@ -170,7 +170,7 @@ class SameStep(Ranks):
             return dataloader
         if not self._trains_on_next_loader:
             return EvaluationLoader(dataloader, self._evaluations)
-        steps = StepLoader(dataloader, trainer, self._options, self._group, self._notify)
+        steps = StepLoader(dataloader, trainer, self._options, self._comm, self._notify)
         if self._steps is not None:
             self._steps.close()
             if steps.identity != self._steps.identity:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.adapting.steps import Backward, adapted_job
+from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError
+from samestep.integrations.steps import Backward, adapted_job
 from samestep.lightning.clipping import Clipping
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.epoch import Epoch
@@ -16,9 +17,8 @@ from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
 from samestep.lightning.refusals import check_outputs
 from samestep.lightning.steps import Step
-from samestep.parallel.group import Group
-from samestep.parallel.modules import Modules
-from samestep.terms import Mean
+from samestep.losses.terms import Mean
+from samestep.modules.wrappers import Modules
 
 _NEVER = 1 << 62
 
@@ -29,7 +29,7 @@ class Training:
     def __init__(
         self,
         trainer: Any,
-        group: Group,
+        comm: Communicator,
         count: Counter,
         clipping: Clipping,
         on_nonfinite: str,
@@ -40,7 +40,7 @@ class Training:
         self.applies = True
         """Whether the latest step makes an update."""
         self._trainer = trainer
-        self._group = group
+        self._comm = comm
         self._count = count
         self._clipping = clipping
         self._notify = notify
@@ -58,7 +58,7 @@ class Training:
         modules, epoch = self._look(step)
         tally = epoch.tally
         optimizer = self._trainer.optimizers[0]
-        job = adapted_job(self._group, modules, self._own, optimizer, step)
+        job = adapted_job(self._comm, modules, self._own, optimizer, step)
         extras: dict[str, Any] = {}
         loss = self._loss(step, training_step, tally, extras)
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
@@ -101,9 +101,9 @@ class Training:
         """Find the submodules once an epoch, since hooks may swap some between epochs."""
         if self._view is None or step.starts_epoch:
             module = self._trainer.lightning_module
-            tally = Tally(module, self._group, self._notify, training=True)
+            tally = Tally(module, self._comm, self._notify, training=True)
             saved = None if step.starts_epoch else self.resumed
-            self._view = Modules([module]), Epoch(tally, self._group, self._notify, saved)
+            self._view = Modules([module]), Epoch(tally, self._comm, self._notify, saved)
             self._own = self._view[0].parameters()
         return self._view
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.adapting.plans import is_shuffled
-from samestep.errors import InputError
-from samestep.keys import Purpose, key, keys
+from samestep.data.source import Request
+from samestep.distributed.communicator import Communicator
+from samestep.errors import InputError, raised_on_all_ranks
+from samestep.integrations.plans import is_shuffled
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.loaders import LoaderSource, Notify, StandIn, has_own_batches
 from samestep.lightning.logs import Tally
-from samestep.loading.source import Request
-from samestep.parallel.group import Group, shared
-from samestep.randomness import seed_all
+from samestep.rng.generators import seed_all
+from samestep.rng.keys import Purpose, key, keys
 
 _WORKER_SETTINGS = (
     "num_workers",
@@ -51,10 +51,10 @@ class Evaluations:
     """Runs the evaluation steps of a Trainer's call, and reduces what they log."""
 
     def __init__(
-        self, module: Any, group: Group, count: Counter, seed: int, notify: Notify
+        self, module: Any, comm: Communicator, count: Counter, seed: int, notify: Notify
     ) -> None:
         self._count = count
-        self.group = group
+        self.comm = comm
         self.seed = seed
         self.notify = notify
         self.fetched: list[tuple[int, int]] = []
@@ -71,7 +71,7 @@ class Evaluations:
             )
         place, rows = self.fetched.pop()
         if self._tally is None or place == 0:
-            self._tally = Tally(self._module, self.group, self.notify, training=False)
+            self._tally = Tally(self._module, self.comm, self.notify, training=False)
         tally, weight = self._tally, self._count(batch, rows)
         tally.metrics.count = weight
         with tally.listening():
@@ -93,13 +93,15 @@ class EvaluationLoader(StandIn):
 
     def __init__(self, loader: Any, evaluations: Evaluations) -> None:
         super().__init__(loader)
-        source, group = LoaderSource(loader, "evaluation"), evaluations.group
-        batches = _evened(_all_batches(loader, source.size, evaluations), group.size)
-        if len(batches) < group.size:
-            problem = f"An evaluation loader has {len(batches)} sample(s) for {group.size} ranks"
-            raise shared(InputError(f"{problem}, but Lightning needs a batch on each. Use fewer."))
+        source, comm = LoaderSource(loader, "evaluation"), evaluations.comm
+        batches = _evened(_all_batches(loader, source.size, evaluations), comm.size)
+        if len(batches) < comm.size:
+            problem = f"An evaluation loader has {len(batches)} sample(s) for {comm.size} ranks"
+            raise raised_on_all_ranks(
+                InputError(f"{problem}, but Lightning needs a batch on each. Use fewer.")
+            )
         self._evaluations = evaluations
-        self._batches = batches[group.rank :: group.size]
+        self._batches = batches[comm.rank :: comm.size]
         self._stream = DataLoader(
             _Batches(source, self._batches, evaluations.seed),
             batch_size=None,
@@ -121,10 +123,12 @@ class EvaluationLoader(StandIn):
 
 def _all_batches(loader: Any, size: int, evaluations: Evaluations) -> list[list[int]]:
     """The batches of the whole evaluation, the same on every rank."""
-    group, sampler = evaluations.group, loader.batch_sampler
-    if len(set(group.exchange("an evaluation loader", size))) > 1:
+    comm, sampler = evaluations.comm, loader.batch_sampler
+    if len(set(comm.exchange("an evaluation loader", size))) > 1:
         problem = "The ranks have evaluation datasets of different sizes."
-        raise shared(InputError(f"{problem} Pass the whole one on each; samestep shares it out."))
+        raise raised_on_all_ranks(
+            InputError(f"{problem} Pass the whole one on each; samestep shares it out.")
+        )
     if not has_own_batches(loader):
         order = sampler.sampler if is_shuffled(sampler, size) is None else range(size)
         if sampler.drop_last:
@@ -137,7 +141,7 @@ def _all_batches(loader: Any, size: int, evaluations: Evaluations) -> list[list[
     # A sampler may give every rank the whole dataset, or a padded shard of it.
     batches: list[list[int]] = []
     seen: set[int] = set()
-    for theirs in group.exchange("an evaluation loader's batches", own):
+    for theirs in comm.exchange("an evaluation loader's batches", own):
         new = [[index for index in batch if index not in seen] for batch in theirs]
         batches += filter(None, new)
         seen.update(index for batch in new for index in batch)

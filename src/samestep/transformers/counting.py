@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto import modeling_auto as auto
 
-from samestep.adapting.counts import Count, CountCheck, counted
-from samestep.batches import tensors_in
+from samestep.data.batches import tensors_in
 from samestep.errors import InputError, warn
+from samestep.integrations.counts import Count, CountCheck, counted
 
 _IGNORED = -100
 _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForConditionalGeneration")

@@ -9,17 +9,17 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import find_batch_size, nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from samestep.adapting.plans import is_shuffled
-from samestep.batches import map_leaves, to_device
+from samestep.data.batches import map_leaves, to_device
+from samestep.data.source import Source
+from samestep.engine.evaluation import Evaluation
+from samestep.engine.layout import make_layout
 from samestep.errors import InputError
-from samestep.evaluation import Evaluation
-from samestep.loading.feed import make_layout
-from samestep.loading.source import Source
-from samestep.parallel.modules import Modules
-from samestep.terms import Mean
-from samestep.terms.ledger import on_host
+from samestep.integrations.plans import is_shuffled
+from samestep.losses.terms import Mean
+from samestep.losses.totals import on_host
+from samestep.modules.wrappers import Modules
 from samestep.transformers.counting import Counter
-from samestep.transformers.settings import batching_of, joined_group, sampler_name
+from samestep.transformers.settings import batching_of, joined_communicator, sampler_name
 
 
 class Outputs(NamedTuple):
@@ -39,7 +39,7 @@ def evaluation_loop(
     ignore_keys: list[str] | None,
     prefix: str,
 ) -> EvalLoopOutput:
-    args, group, model = trainer.args, joined_group(trainer.args), _ready_model(trainer)
+    args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
     own: list[Outputs] = []
 
     def predict(batch: Any) -> dict[str, Mean]:
@@ -58,7 +58,7 @@ def evaluation_loop(
         )
         return terms
 
-    with group.together():
+    with comm.together():
         batching, size = batching_of(loader), len(loader.dataset)
         if is_shuffled(batching, size) is None:
             raise InputError(
@@ -68,13 +68,13 @@ def evaluation_loop(
         modules = Modules([model])
         if modules.in_lockstep and not loss_only:
             raise InputError("Predictions of a sharded model are not supported. Use `Run`.")
-        layout = make_layout(group, modules, batching.batch_size, None, None)
+        layout = make_layout(comm, modules, batching.batch_size, None, None)
         # Progress bars take its length.
         trainer.callback_handler.eval_dataloader = loader
         source, workers = Source(loader.dataset, loader.collate_fn), loader.num_workers
-        result = Evaluation(group, modules, source, None, layout, args.seed, workers).run(predict)
+        result = Evaluation(comm, modules, source, None, layout, args.seed, workers).run(predict)
     # With no lengths the ranks take consecutive stretches, so this is dataset order.
-    batches = [each for rank in group.exchange("the predictions", own) for each in rank]
+    batches = [each for rank in comm.exchange("the predictions", own) for each in rank]
     whole = Outputs(*(_joined([b[n] for b in batches], args) for n in range(len(Outputs._fields))))
     metrics = denumpify_detensorize(_metrics(trainer, batches, whole))
     if "loss" in result:

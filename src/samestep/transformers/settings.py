@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
 
-from samestep.adapting.plans import is_shuffled
+from samestep.data.plan import Plan, spec_of
+from samestep.data.source import dataset_size
+from samestep.distributed.communicator import Communicator, current_communicator
+from samestep.distributed.joining import is_main
 from samestep.errors import InputError, warn
-from samestep.loading.source import dataset_size
-from samestep.parallel.group import Group, current_group
-from samestep.parallel.joining import is_main
-from samestep.plan import Plan
+from samestep.integrations.plans import is_shuffled
 
 _REPLACED_METHODS = {
     "training_step": "Move a custom loss to `compute_loss`, and other work to a callback.",
@@ -99,15 +99,15 @@ def warn_of_unused(args: Any) -> None:
         warn(f"SameStepTrainer: {'; '.join(notes)}.")
 
 
-def joined_group(args: Any) -> Group:
+def joined_communicator(args: Any) -> Communicator:
     """The job's ranks, provided that Trainer knows of them all."""
-    group = current_group("SameStepTrainer")
-    if group.size != args.world_size:
+    comm = current_communicator("SameStepTrainer")
+    if comm.size != args.world_size:
         raise InputError(
-            f"The job has {group.size} processes, but `TrainingArguments` sees {args.world_size}, "
+            f"The job has {comm.size} processes, but `TrainingArguments` sees {args.world_size}, "
             "so each would log and save as if alone. On CPUs, pass `use_cpu=True` to it."
         )
-    return group
+    return comm
 
 
 def batching_of(loader: Any) -> Any:
@@ -179,5 +179,5 @@ def make_plan(args: Any, loader: Any, keywords: Mapping[str, Any]) -> Plan:
     plan = Plan(size, epochs=math.ceil(args.num_train_epochs), **options)
     if not fraction:
         return plan
-    before = plan._schedule.steps_before(int(whole))
+    before = spec_of(plan).schedule.steps_before(int(whole))
     return Plan(size, steps=before + math.ceil(fraction * (plan.steps - before)), **options)

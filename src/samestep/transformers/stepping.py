@@ -7,22 +7,27 @@ from typing import Any
 from torch import nn
 from transformers import TrainerCallback
 
-from samestep.adapting.plans import warn_of_long_schedule
-from samestep.adapting.steps import Backward, adapted_job
+from samestep.data.feed import Feed
+from samestep.data.plan import PlanSpec, StepSamples
+from samestep.data.planned import StepShare
+from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError
-from samestep.keys import Purpose, key
-from samestep.loading.feed import Feed, StepShare
-from samestep.parallel.modules import Modules
-from samestep.plan import Plan, StepSamples
-from samestep.randomness import seed_all
-from samestep.terms import Mean
+from samestep.integrations.plans import warn_of_long_schedule
+from samestep.integrations.steps import Backward, adapted_job
+from samestep.losses.terms import Mean
+from samestep.modules.wrappers import Modules
+from samestep.rng.generators import seed_all
+from samestep.rng.keys import Purpose, key
 
 
 class Stepper(TrainerCallback):
     """It comes first among the callbacks, so that the others see the plan's epoch."""
 
-    def __init__(self, feed: Feed, loss: Callable[[Any], Mean], on_nonfinite: str) -> None:
+    def __init__(
+        self, feed: Feed, comm: Communicator, loss: Callable[[Any], Mean], on_nonfinite: str
+    ) -> None:
         self.feed = feed
+        self.comm = comm
         self.epoch_is_over = True
         self.losses: list[float] = []
         """The loss of each step that made an update."""
@@ -71,7 +76,7 @@ class Stepper(TrainerCallback):
         own = modules.parameters()
         share = StepShare(feed, number, 0, "model")
         share.label = f"step {number}"
-        job = adapted_job(feed.group, modules, own, optimizer, share)
+        job = adapted_job(self.comm, modules, own, optimizer, share)
         # Trainer's norm leaves out what only the optimizer holds.
         is_same_norm = len(job.parameters) + len(job.frozen) == len(own)
         limit = clip_norm if is_same_norm else lambda: None
@@ -80,7 +85,7 @@ class Stepper(TrainerCallback):
             self.losses.append(gradient.totals.terms["loss"].value)
             self.unlogged.append(self.losses[-1])
         self.norm = gradient.norm if applies and is_same_norm and job.loss_scale is None else None
-        seed_all(key(feed.plan._seed, Purpose.BODY, number, 1))
+        seed_all(key(feed.plan.seed, Purpose.BODY, number, 1))
         return applies
 
     @property
@@ -93,12 +98,12 @@ class Stepper(TrainerCallback):
         return [self.feed.batch(number, n) for n, call in enumerate(calls) if not call.is_filler]
 
 
-def _epochs_after(plan: Plan, step: StepSamples) -> float:
+def _epochs_after(plan: PlanSpec, step: StepSamples) -> float:
     """How many epochs are done after a step: by steps, or by samples where steps straddle."""
-    if plan._tail == "carry":
-        last = step._spans[-1]
-        return last.epoch + (last.start + len(last.indices)) / plan._size
-    first, stop = map(plan._schedule.steps_before, (step.epoch - 1, step.epoch))
+    if plan.tail == "carry":
+        last = step.spans[-1]
+        return last.epoch + (last.start + len(last.indices)) / plan.size
+    first, stop = map(plan.schedule.steps_before, (step.epoch - 1, step.epoch))
     return step.epoch - 1 + (step.number - first) / (stop - first)
 
 

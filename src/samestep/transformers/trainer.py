@@ -13,15 +13,16 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from samestep import arguments
-from samestep.adapting.counts import Count, require_count
-from samestep.adapting.plans import FORMAT, require_same_plan
-from samestep.adapting.stack import on_fresh_stack
+from samestep.data.feed import Feed
+from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
+from samestep.data.source import Source
+from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, warn
-from samestep.loading.feed import Feed, make_layout
-from samestep.loading.source import Source
-from samestep.parallel.modules import Modules
-from samestep.plan import Plan, StepSamples, digest, membership
-from samestep.terms import Mean
+from samestep.integrations.counts import Count, require_count
+from samestep.integrations.plans import FORMAT, require_same_plan
+from samestep.integrations.stack import on_fresh_stack
+from samestep.losses.terms import Mean
+from samestep.modules.wrappers import Modules
 from samestep.transformers import predicting, settings
 from samestep.transformers.counting import Counter, as_divisor, input_tokens, number_of_samples
 from samestep.transformers.stepping import Stepper, mean_of
@@ -93,13 +94,13 @@ class SameStepTrainer(Trainer):
     def plan(self) -> Plan:
         """Which samples form each step; `plan.steps` is a scheduler's total."""
         if self._stepper is not None:
-            return self._stepper.feed.plan
+            return self._plan
         return settings.make_plan(self.args, self.get_train_dataloader(), self._plan_keywords)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         settings.refuse_unsupported(self)
         try:
-            with settings.joined_group(self.args).together():
+            with settings.joined_communicator(self.args).together():
                 output = on_fresh_stack(super().train, *args, **kwargs)
             return output._replace(training_loss=output.metrics["train_loss"])
         finally:
@@ -110,15 +111,17 @@ class SameStepTrainer(Trainer):
         self._close_stepper()
         feed = self._make_feed(dataloader)
         self._counter = self._make_counter()
-        self._stepper = Stepper(feed, self._mean_loss, self._on_nonfinite)
+        self._stepper = Stepper(
+            feed, settings.joined_communicator(args), self._mean_loss, self._on_nonfinite
+        )
         self.callback_handler.callbacks.insert(0, self._stepper)
         plan, last = feed.plan, StepSamples(feed.plan, feed.plan.steps)
-        first_epoch = plan._schedule.steps_before(1)
-        batch_size = plan._batch_size or round(plan._size / first_epoch)
+        first_epoch = plan.schedule.steps_before(1)
+        batch_size = plan.batch_size or round(plan.size / first_epoch)
         # Only a bound: with token budgets or a carried tail, epochs differ in their steps.
         per_epoch = max(map(self._steps_in, range(last.epoch)))
-        samples = min(batch_size * plan.steps, plan._size * (last.epoch + (plan._tail == "carry")))
-        return last.epoch, per_epoch, plan._size, samples, batch_size, per_epoch, plan.steps
+        samples = min(batch_size * plan.steps, plan.size * (last.epoch + (plan.tail == "carry")))
+        return last.epoch, per_epoch, plan.size, samples, batch_size, per_epoch, plan.steps
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """One empty batch stands for the coming step, whose samples `training_step` loads."""
@@ -192,7 +195,7 @@ class SameStepTrainer(Trainer):
         if self._stepper and output_dir and _internal_call and self.args.should_save:
             saved = {
                 "format": FORMAT,
-                "plan": membership(self.plan),
+                "plan": membership(self._running.feed.plan),
                 "unlogged_losses": self._stepper.unlogged,
             }
             Path(output_dir, _PLAN_FILE).write_text(json.dumps(saved))
@@ -206,7 +209,7 @@ class SameStepTrainer(Trainer):
         super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)
         if checkpoint is not None and (path := Path(checkpoint, _PLAN_FILE)).exists():
             saved = json.loads(path.read_text())
-            require_same_plan(saved, membership(self.plan))
+            require_same_plan(saved, membership(self._running.feed.plan))
             self._running.unlogged = saved["unlogged_losses"]
         elif checkpoint is not None:
             warn(
@@ -215,7 +218,7 @@ class SameStepTrainer(Trainer):
             )
         if self.state.global_step >= max_steps:
             return epochs, 0
-        return StepSamples(self.plan, self.state.global_step + 1).epoch - 1, 0
+        return StepSamples(self._running.feed.plan, self.state.global_step + 1).epoch - 1, 0
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Tensor | None:
         """For `prediction_step`, which may also be called outside an evaluation."""
@@ -236,9 +239,7 @@ class SameStepTrainer(Trainer):
         if self.args.include_num_input_tokens_seen != "no":
             batches = self._running.batches(self.state.global_step + 1)
             own = sum(input_tokens(self, batch) for batch in batches)
-            self.state.num_input_tokens_seen += sum(
-                self._running.feed.group.exchange("tokens", own)
-            )
+            self.state.num_input_tokens_seen += sum(self._running.comm.exchange("tokens", own))
 
     @property
     def _running(self) -> Stepper:
@@ -253,7 +254,7 @@ class SameStepTrainer(Trainer):
         return None if is_users or self.args.max_grad_norm <= 0 else self.args.max_grad_norm
 
     def _steps_in(self, epoch: int) -> int:
-        before = self.plan._schedule.steps_before
+        before = self._running.feed.plan.schedule.steps_before
         return before(epoch + 1) - before(epoch)
 
     def _close_stepper(self) -> None:
@@ -269,18 +270,19 @@ class SameStepTrainer(Trainer):
 
     def _make_feed(self, loader: Any) -> Feed:
         model: Any = self.model
-        group, modules = settings.joined_group(self.args), Modules([model])
-        plan = settings.make_plan(self.args, loader, self._plan_keywords)
+        comm, modules = settings.joined_communicator(self.args), Modules([model])
+        self._plan = settings.make_plan(self.args, loader, self._plan_keywords)
+        plan = spec_of(self._plan)
         micro_batch, micro_tokens = settings.micro_limits(loader, *self._limits)
-        layout = make_layout(group, modules, micro_batch, micro_tokens, plan._lengths)
-        own = (membership(plan), plan.steps, digest(plan._lengths), layout)
-        if any(other != own for other in group.exchange("the start of training", own)):
+        layout = make_layout(comm, modules, micro_batch, micro_tokens, plan.lengths)
+        own = (membership(plan), plan.steps, digest(plan.lengths), layout)
+        if any(other != own for other in comm.exchange("the start of training", own)):
             raise InputError(
                 "The ranks differ in their dataset, plan or micro-batch limits. Give every rank "
                 "the whole dataset and the same arguments; samestep shares the samples out."
             )
         source = Source(loader.dataset, loader.collate_fn)
-        return Feed(plan, source, layout, group, modules, loader.num_workers)
+        return make_feed(plan, source, layout, comm, modules, loader.num_workers)
 
     def _mean_loss(self, batch: Any) -> Mean:
         """Each micro-batch is put to `compute_loss` as if it were a whole batch."""

@@ -1,0 +1,160 @@
+"""Supplies one rank with its micro-batches of a plan's steps."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.arguments import Integers
+from samestep.data.batches import to_device
+from samestep.data.cut import Layout, Piece, cut
+from samestep.data.plan import PlanSpec, StepSamples
+from samestep.data.prefetch import Prefetcher
+from samestep.data.source import Request, Source
+from samestep.data.step_input import MicroBatch
+from samestep.errors import SamestepError, raised_on_all_ranks, warn
+from samestep.rng.keys import Keys, Purpose, key
+
+_ROWS_CUT_AHEAD = 1024
+# Each tensor from a worker holds a file descriptor until it is copied, as pinning also does.
+_SHARED_BATCHES = 8
+
+
+def calls_of(shares: list[list[Piece]], rank: int, in_lockstep: bool) -> list[MicroBatch]:
+    """A rank's calls; in lockstep, filled up to the busiest rank's number."""
+    calls = [MicroBatch(*piece) for piece in shares[rank]]
+    if in_lockstep:
+        # A real micro-batch, since made-up or empty ones give NaN in many losses.
+        filler = MicroBatch(*(shares[rank] or shares[0])[-1], is_filler=True)
+        calls += [filler] * (max(map(len, shares)) - len(calls))
+    return calls
+
+
+class CutStep:
+    """A step with its cut."""
+
+    def __init__(self, samples: StepSamples, layout: Layout, rank: int, in_lockstep: bool) -> None:
+        self.samples = samples
+        self.shares = cut(len(samples.indices), samples.lengths, layout)
+        self.calls = calls_of(self.shares, rank, in_lockstep)
+
+    @cached_property
+    def _sample_keys(self) -> Keys:
+        return self.samples.sample_keys()
+
+    def request(self, positions: Integers, seed: int) -> Request:
+        """The request for some of this step's samples; the first of them names the piece."""
+        collate_key = key(seed, Purpose.COLLATE, self.samples.number, int(positions[0]))
+        return Request(
+            self.samples.indices[positions], lambda: self._sample_keys[positions], collate_key
+        )
+
+
+class Feed:
+    """Cuts steps and loads them, ahead of their use and across steps and epochs."""
+
+    def __init__(
+        self,
+        plan: PlanSpec,
+        source: Source,
+        layout: Layout,
+        rank: int,
+        device: torch.device,
+        in_lockstep: bool,
+        workers: int,
+    ) -> None:
+        self.plan = plan
+        self.source = source
+        self.layout = layout
+        self.rank = rank
+        self.device = device
+        self.workers = workers
+        self._in_lockstep = in_lockstep
+        self._cuts: dict[int, CutStep] = {}
+        self._batches: dict[tuple[int, int], Any] = {}
+        self._prefetcher: Prefetcher | None = None
+        self._next = (0, 0)
+        self._has_warned = False
+
+    def step(self, number: int) -> CutStep:
+        if number not in self._cuts:
+            # Several small steps in a row cost far less each than one between two updates does.
+            rows, ahead = 0, number
+            while rows < _ROWS_CUT_AHEAD and ahead <= self.plan.steps and ahead not in self._cuts:
+                samples = StepSamples(self.plan, ahead)
+                self._cuts[ahead] = CutStep(samples, self.layout, self.rank, self._in_lockstep)
+                rows, ahead = rows + max(len(samples.indices), _ROWS_CUT_AHEAD // 16), ahead + 1
+        return self._cuts[number]
+
+    def release(self, number: int) -> None:
+        """Forget this step and those before it."""
+        self._cuts = {n: step for n, step in self._cuts.items() if n > number}
+        self._batches = {tag: batch for tag, batch in self._batches.items() if tag[0] > number}
+
+    def batch(self, number: int, index: int) -> Any:
+        """The batch of a step's call, on the host. It is kept until the step is released."""
+        wanted = (number, index)
+        if wanted not in self._batches and wanted <= self._next:
+            self.close()
+        while wanted not in self._batches:
+            if self._prefetcher is None:
+                pin = self.device.type == "cuda"
+                self._prefetcher = Prefetcher(
+                    self.source, self._requests(number), self.workers, pin
+                )
+            try:
+                self._next, batch = next(self._prefetcher)
+            except BaseException:
+                self.close()  # The stream has moved past the request that failed.
+                raise
+            if self._next[0] == number:
+                if self.workers and self._next[1] >= _SHARED_BATCHES and self.device.type == "cpu":
+                    batch = to_device(batch, self.device)
+                self._batches[self._next] = batch
+        return self._batches[wanted]
+
+    def _requests(self, first: int) -> Iterator[tuple[tuple[int, int], Request]]:
+        for number in range(first, self.plan.steps + 1):
+            step = self.step(number)
+            if not step.calls and number > first:
+                del self._cuts[number]  # A rank that is never needed would hold every cut.
+            for index, call in enumerate(step.calls):
+                assert call.positions is not None
+                request = step.request(call.positions, self.plan.seed)
+                yield (number, index), portable(request) if self.workers else request
+
+    def shrink(self, number: int, ordinal: int) -> None:
+        """Halve the limits from this step on. Every rank calls it with the same arguments."""
+        step = self.step(number)
+        [positions] = (p.positions for share in step.shares for p in share if p.ordinal == ordinal)
+        lengths = step.samples.lengths
+        rows, longest = len(positions), None if lengths is None else int(lengths[positions].max())
+        smaller = self.layout.halved(rows, longest)
+        name = "micro_batch" if longest is None else "micro_tokens"
+        setting = f"`{name}={getattr(smaller, name)}`"
+        problem = f"Step {number}: a micro-batch of {rows} sample(s) ran out of memory."
+        if rows <= self.layout.least_rows:
+            samples = step.samples.indices[positions].tolist()
+            fix = f"It cannot be cut smaller; shorten samples {samples}, or use a smaller model."
+            raise raised_on_all_ranks(SamestepError(f"{problem} {fix}"))
+        if self.layout.bitwise:
+            fix = f"A smaller cut would change the bits, so set it yourself: {setting} or less."
+            raise raised_on_all_ranks(SamestepError(f"{problem} {fix}"))
+        if self.rank == 0 and not self._has_warned:
+            warn(f"{problem} The step is redone, and the run goes on, with {setting} or less.")
+        self._has_warned = True
+        self.layout = smaller
+        self.close()
+        self.release(self.plan.steps)
+
+    def close(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+        self._prefetcher, self._next = None, (0, 0)
+
+
+def portable(request: Request) -> Request:
+    """The request in a form that can be sent to a worker."""
+    return request._replace(sample_keys=partial(np.asarray, request.sample_keys()))

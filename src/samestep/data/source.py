@@ -1,0 +1,94 @@
+"""Turns dataset indices into a collated batch, with keyed randomness."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from samestep.arguments import Integers
+from samestep.data.batches import stack
+from samestep.errors import InputError
+from samestep.rng.generators import DrawDetector, seed_all
+from samestep.rng.keys import Keys
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Request(NamedTuple):
+    """All that it takes to load one micro-batch, in any process."""
+
+    indices: Integers
+    sample_keys: Callable[[], Keys]
+    """Called only for a dataset that draws random numbers."""
+    collate_key: int
+
+
+def dataset_size(dataset: Any) -> int:
+    """The length of a dataset that can be read by index."""
+    if isinstance(dataset, DataLoader) or hasattr(dataset, "batch_sampler"):
+        raise InputError(
+            "A DataLoader was passed where a dataset belongs. samestep forms the batches itself: "
+            "pass `loader.dataset`, and its collate function as `collate`."
+        )
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset) or not indexable:
+        raise InputError(
+            f"Iterable datasets are not supported yet, and this {type(dataset).__name__} cannot be "
+            "read by index. Pass one with `__len__` and `__getitem__`, such as `list(dataset)`."
+        )
+    if len(dataset) == 0:
+        raise InputError("The dataset is empty. Check its path, split and filters.")
+    return len(dataset)
+
+
+class Source:
+    """A dataset with its collate function. Loading reseeds the global generators."""
+
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
+        if collate is not None and not callable(collate):
+            raise InputError(f"`collate` is {collate!r:.60}. Pass a function of a list of samples.")
+        self.dataset = dataset
+        self.collate = None if collate is default_collate else collate
+        self._draws = False
+
+    def load(self, request: Request) -> Any:
+        if type(self.dataset) is TensorDataset and self.collate is None:
+            rows = torch.from_numpy(request.indices)
+            return [tensor[rows] for tensor in self.dataset.tensors]
+        samples = self.samples(request)
+        if self.collate is not None:
+            seed_all(request.collate_key)
+            return self.collate(samples)
+        try:
+            return stack(samples)
+        except (RuntimeError, TypeError, ValueError) as error:
+            error.add_note("If the samples differ in size, pass a `collate` that pads them.")
+            raise
+
+    def samples(self, request: Request) -> list[Any]:
+        indices = request.indices.tolist()
+        if not self._draws:
+            # Seeding for every sample can cost more than loading it, so wait for a first draw.
+            detector = DrawDetector()
+            samples = self._read(indices)
+            self._draws = detector.saw_draws()
+            if not self._draws:
+                return samples
+        samples = []
+        for index, key in zip(indices, request.sample_keys().tolist(), strict=True):
+            seed_all(key)
+            alone = self._read([index])
+            if not isinstance(alone, Sequence) or len(alone) != 1:
+                raise InputError(
+                    "`__getitems__` draws random numbers and does not return a list of samples, "
+                    "so a sample's noise would depend on its micro-batch. Return such a list."
+                )
+            samples.append(alone[0])
+        return samples
+
+    def _read(self, indices: list[int]) -> list[Any]:
+        if read_many := getattr(self.dataset, "__getitems__", None):
+            samples: list[Any] = read_many(indices)
+            return samples
+        return [self.dataset[index] for index in indices]

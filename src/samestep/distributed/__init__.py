@@ -1,0 +1,1 @@
+"""Processes: joining them, and keeping them in step."""

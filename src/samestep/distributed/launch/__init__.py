@@ -1,0 +1,1 @@
+"""Runs a function on several local processes."""

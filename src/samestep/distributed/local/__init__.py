@@ -1,0 +1,1 @@
+"""Quicker ways between the ranks of one host."""

@@ -1,0 +1,1 @@
+"""Checks the user's side of the promise."""

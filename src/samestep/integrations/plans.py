@@ -1,0 +1,57 @@
+"""Holds a framework's loader, scheduler and checkpoint against a plan."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
+from samestep.arguments import differences
+from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+
+FORMAT = 1
+"""Of what the adapters add to a framework's checkpoint."""
+
+
+def is_shuffled(batch_sampler: Any, size: int) -> bool | None:
+    """Whether a loader's batch sampler shuffles; None if it does more than a plan would keep."""
+    if type(batch_sampler) is not BatchSampler:
+        return None
+    sampler: Any = batch_sampler.sampler
+    if type(sampler) is DistributedSampler:
+        return bool(sampler.shuffle)
+    if type(sampler) is SequentialSampler and len(sampler) == size:
+        return False
+    is_plain = type(sampler) is RandomSampler or type(sampler).__name__ == "SeedableRandomSampler"
+    return True if is_plain and not sampler.replacement and len(sampler) == size else None
+
+
+def require_same_plan(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Refuse to continue a checkpoint whose steps held other samples. Every rank must call.
+
+    `saved` is all that the adapter added to it.
+    """
+    if saved["format"] > FORMAT:
+        problem = f"The checkpoint has samestep's format {saved['format']}, newer than {FORMAT}."
+        raise raised_on_all_ranks(
+            CheckpointError(f"{problem} Upgrade samestep, or load only its weights.")
+        )
+    if changed := differences(saved["plan"], current, ""):
+        problem = (
+            f"The checkpoint was trained on another plan ({'; '.join(changed)}), so going on from "
+            "its step would repeat some samples and skip others."
+        )
+        fix = "Restore those settings, or load only its weights and start a new run."
+        raise raised_on_all_ranks(CheckpointError(f"{problem} {fix}"))
+
+
+def warn_of_long_schedule(scheduler: Any, steps: float, source: str) -> None:
+    """`len(loader)` counts micro-batches, so a schedule sized by it follows the layout."""
+    totals = [getattr(scheduler, name, 0) for name in ("total_steps", "T_max")]
+    for function in getattr(scheduler, "lr_lambdas", ()):  # transformers' warm-up schedules
+        totals.append(getattr(function, "keywords", {}).get("num_training_steps", 0))
+    if (total := max(totals)) > steps + 1:
+        warn(
+            f"The {type(scheduler).__name__} is made for {total:,} steps, but the run has "
+            f"{steps:,}, so it will not finish. A total from `len(loader)` counts micro-batches "
+            f"and follows the layout; take it from `{source}`."
+        )

@@ -1,0 +1,1 @@
+"""What a loss returns, and how it is added up over a step."""

@@ -1,0 +1,270 @@
+"""What a loss function returns: sums that travel with their counts."""
+
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from samestep.errors import InputError
+
+BARE_TENSOR_FIX = (
+    "Return `Mean(values)` of the unreduced values, as in `Mean(F.cross_entropy(logits, y, "
+    'reduction="none"), where=y != -100)`, or `Mean.from_mean(loss, count)` if it is already a '
+    "mean over `count` things."
+)
+
+
+class Part(NamedTuple):
+    """One sum of a term, on one micro-batch."""
+
+    total: Tensor
+    divisor: Tensor | float | None
+    """What the step's total is divided by, once summed over the step; None for a `Sum`."""
+    line: int
+    """Where the user made it, to tell the parts of a term apart."""
+    declared: bool = False
+    """Whether the count is the user's word."""
+    added: bool = False
+    """Whether it went through `+`, so that other micro-batches may have other parts."""
+    divided: bool = False
+    """Whether the user's own code divided by the count."""
+
+    @property
+    def divides_by_zero(self) -> bool:
+        """Whether its backward pass may divide by zero. A count on a GPU is waited for."""
+        return self.divided and not self.divisor
+
+
+class Term:
+    """A sum of `Mean`s and `Sum`s, each with its own denominator."""
+
+    # Makes `numpy_scalar * term` call __rmul__ rather than build an array.
+    __array_ufunc__ = None
+
+    _parts: tuple[Part, ...]
+    _offset: float = 0.0
+
+    def __add__(self, other: "Term | float") -> "Term":
+        if isinstance(other, Term):
+            return _term(self._parts + other._parts, self._offset + other._offset)
+        if isinstance(other, numbers.Real):
+            parts = tuple(part._replace(added=True) for part in self._parts)
+            return _term(parts, self._offset + float(other))
+        raise InputError(
+            f"A {type(other).__name__} was added to a term, so it would count once for every "
+            "micro-batch. Wrap per-sample values in `Mean` or `Sum`; for a penalty on the weights "
+            "add `Mean.from_mean(penalty, len(x))`."
+        )
+
+    def __mul__(self, factor: float | Tensor) -> "Term":
+        scalar = _factor(factor)
+        if isinstance(scalar, Tensor) and self._offset:
+            raise InputError("Multiply a term by a tensor before adding a constant to it.")
+        parts = tuple(part._replace(total=part.total * scalar) for part in self._parts)
+        return _term(parts, self._offset * scalar if isinstance(scalar, float) else 0.0)
+
+    def __truediv__(self, divisor: float | Tensor) -> "Term":
+        return self * (1 / _factor(divisor))
+
+    def __neg__(self) -> "Term":
+        return self * -1
+
+    def __sub__(self, other: "Term | float") -> "Term":
+        return self + -other
+
+    def __rsub__(self, other: float) -> "Term":
+        return -self + other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Mean(Term):
+    """The sum of `values * weight` over the sum of `weight`, where `where` holds, over the step.
+
+    `values` are unreduced and unweighted. `where` and `weight` have the shape of `values`, or
+    size 1 in some of its dimensions.
+    """
+
+    def __init__(self, values: Any, *, where: Any = None, weight: Any = None) -> None:
+        values = _summable(values, "Mean")
+        if values.ndim == 0:
+            raise InputError(
+                "`Mean` was given a single number. If that is a mean already, averaging it would "
+                f"weigh micro-batches alike, whatever they hold. {BARE_TENSOR_FIX}"
+            )
+        count: Tensor | float = values.numel()
+        if where is not None:
+            mask = _mask(where, values)
+            values, count = torch.where(mask, values, 0), mask.sum()
+        if weight is not None:
+            weights = _without_gradient(_matching("weight", weight, values), "`weight`")
+            weights = weights if where is None else torch.where(mask, weights, 0)
+            values, count = values * weights, weights.sum(dtype=torch.float64)
+        self._parts = (Part(values.sum(), count, _callers_line()),)
+
+    @classmethod
+    def from_sum(cls, total: Any, count: Any) -> Self:
+        """A micro-batch's `total` over `count` things."""
+        total = _single(total, "from_sum")
+        return cls._of(Part(total, _count(count), _callers_line(), declared=True))
+
+    @classmethod
+    def from_mean(cls, mean: Any, count: Any) -> Self:
+        """A micro-batch's `mean` over `count` things, such as a Hugging Face model's own loss."""
+        mean, count = _single(mean, "from_mean"), _count(count)
+        total = mean * count
+        if isinstance(count, Tensor) or not count:  # A mean over nothing is NaN.
+            total = torch.where(torch.as_tensor(count != 0, device=total.device), total, 0)
+        return cls._of(Part(total, count, _callers_line(), declared=True, divided=True))
+
+    @classmethod
+    def _of(cls, part: Part) -> Self:
+        mean = cls.__new__(cls)
+        mean._parts = (part,)
+        return mean
+
+
+class Sum(Term):
+    """The total of `values` over the step."""
+
+    def __init__(self, values: Any) -> None:
+        self._parts = (Part(_summable(values, "Sum").sum(), None, _callers_line()),)
+
+
+class Collect:
+    """One row for each sample, gathered over the step or the evaluation on every rank."""
+
+    def __init__(self, values: Any) -> None:
+        if hasattr(values, "__array__") and getattr(values, "ndim", 0) > 0:
+            numeric = isinstance(values, Tensor) or values.dtype.kind in "biufc"
+            values = torch.as_tensor(values) if numeric else list(values)
+        elif isinstance(values, Sequence) and not isinstance(values, str | bytes):
+            values = list(values)
+        else:
+            raise InputError(
+                f"`Collect` was given {values!r:.60}. Pass a tensor or list with a row per sample."
+            )
+        self._rows: Tensor | list[Any] = values
+
+
+class Joint:
+    """A loss that couples samples, computed over the whole step on any layout.
+
+    `encode(batch)` returns a tensor, or a tuple of them, with a row per sample. `combine` gets
+    the whole step's rows of each, and returns the loss as a scalar tensor.
+    """
+
+    def __init__(
+        self, encode: Callable[[Any], Tensor | Sequence[Tensor]], combine: Callable[..., Tensor]
+    ) -> None:
+        if not callable(encode) or not callable(combine):
+            raise InputError("`Joint` takes two functions: `encode(batch)` and `combine(*rows)`.")
+        self._encode = encode
+        self._combine = combine
+
+
+Loss = Callable[[Any], Any] | Joint
+
+
+def _term(parts: tuple[Part, ...], offset: float) -> Term:
+    term = Term()
+    term._parts, term._offset = parts, offset
+    return term
+
+
+def _callers_line() -> int:
+    return sys._getframe(2).f_lineno
+
+
+def _factor(value: Any) -> float | Tensor:
+    if isinstance(value, Term):
+        raise InputError(
+            "A product or ratio of two terms is not a sum over samples, so it would change with "
+            "the cut. Use `Joint(encode, combine)`, whose `combine` sees the whole step."
+        )
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.reshape(())
+    raise InputError(
+        f"A term can be scaled by one number only, not by {value!r:.60}. "
+        "Pass per-sample weights as `Mean(values, weight=...)`."
+    )
+
+
+def _tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    try:
+        if isinstance(values, list | tuple) and any(isinstance(item, Tensor) for item in values):
+            return torch.stack([torch.as_tensor(item) for item in values])  # Keeps the graph.
+        return torch.as_tensor(values, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"`{name}` needs numbers, but got {values!r:.60} ({error}).") from None
+
+
+def _summable(values: Any, name: str) -> Tensor:
+    """`values` in a type that a long sum does not spoil."""
+    tensor = _tensor(values, name)
+    if tensor.dtype in (torch.float32, torch.float64):
+        return tensor
+    return tensor.float() if tensor.is_floating_point() else tensor.double()
+
+
+def _single(value: Any, name: str) -> Tensor:
+    tensor = _summable(value, f"Mean.{name}")
+    if tensor.numel() != 1:
+        raise InputError(
+            f"`Mean.{name}` takes one number, but got shape {tuple(tensor.shape)}. Pass unreduced "
+            "values to `Mean` itself. From DataParallel, return sums and add them up."
+        )
+    return tensor.reshape(()) if tensor.ndim else tensor
+
+
+def _count(value: Any) -> Tensor | float:
+    if isinstance(value, int | float):
+        return float(value)
+    count = _without_gradient(_tensor(value, "count"), "`count`")
+    if count.numel() != 1:
+        raise InputError(f"`count` has shape {tuple(count.shape)}. Pass one number: `mask.sum()`.")
+    return float(count) if count.is_cpu else count.reshape(())
+
+
+def _without_gradient(tensor: Tensor, name: str) -> Tensor:
+    if tensor.requires_grad:
+        raise InputError(
+            f"{name} depends on the parameters, so the denominator would couple the samples. "
+            "Detach it, or use `Joint(encode, combine)` to train through it."
+        )
+    return tensor
+
+
+def _matching(name: str, given: Any, values: Tensor) -> Tensor:
+    tensor = _tensor(given, name).to(values.device)
+    if tensor.shape == values.shape:
+        return tensor
+    # Ordinary broadcasting would line a per-sample mask up with the last dimension.
+    if tensor.ndim and (
+        tensor.ndim != values.ndim
+        or any(size not in (1, full) for size, full in zip(tensor.shape, values.shape, strict=True))
+    ):
+        fix = "Give it their shape, or size 1 in the dimensions it spans, as `mask[:, None]` has."
+        raise InputError(
+            f"`{name}` has shape {tuple(tensor.shape)}, but the values have shape "
+            f"{tuple(values.shape)}. {'Flatten both.' if tensor.numel() == values.numel() else fix}"
+        )
+    return tensor.expand_as(values)
+
+
+def _mask(where: Any, values: Tensor) -> Tensor:
+    mask = _matching("where", where, values)
+    if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+        raise InputError(
+            "`where` holds values other than 0 and 1. Pass a boolean mask, such as "
+            "`labels != -100`, or pass weights as `weight=`."
+        )
+    return mask.bool()

@@ -1,0 +1,246 @@
+"""Adds up the terms of micro-batches, first on each rank and then over all of them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.arguments import Integers
+from samestep.data.batches import map_leaves
+from samestep.errors import InputError
+from samestep.losses.terms import BARE_TENSOR_FIX, Collect, Term
+
+# Each part's kind (True for a mean) and line, the term's constant, and whether it is a sum.
+Shape = tuple[tuple[tuple[bool, int], ...], float, bool]
+
+
+class Result(Mapping[str, Any]):
+    """The values of a step or an evaluation, equal on all ranks."""
+
+    def __init__(self, values: dict[str, Any], counts: dict[str, Any]) -> None:
+        self._values = values
+        self.counts = counts
+        """Each mean's denominator; a tuple of them for a term with several."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+def named_terms(returned: Any) -> dict[str, Term | Collect]:
+    """What a loss function returned, by name."""
+    if isinstance(returned, Term | Collect):
+        return {"loss": returned}
+    if not isinstance(returned, Mapping):
+        raise _not_a_term("The loss function returned", returned)
+    for name, term in returned.items():
+        if not isinstance(name, str):
+            raise InputError(f"The loss function returned the key {name!r}. Use strings as keys.")
+        if not isinstance(term, Term | Collect):
+            raise _not_a_term(f'"{name}" in the loss function\'s result is', term)
+    return dict(returned)
+
+
+def _not_a_term(subject: str, value: Any) -> InputError:
+    kind = "a bare tensor" if isinstance(value, Tensor) else f"{value!r:.60}"
+    return InputError(
+        f"{subject} {kind}, which does not say what it is a mean of, so its weight would depend "
+        f"on the layout. {BARE_TENSOR_FIX}"
+    )
+
+
+class RankTotals(NamedTuple):
+    """One rank's records. Every micro-batch stays apart, so that the sum can ignore the order."""
+
+    numbers: dict[tuple[str, Shape], list[list[Any]]]
+    """For each micro-batch: total and count of the first part, then of the next, and so on."""
+    rows: dict[str, list[tuple[Integers | None, Tensor | list[Any]]]]
+
+
+class TermRecorder:
+    """Records one rank's terms without waiting for the device."""
+
+    def __init__(self) -> None:
+        self._sheet = RankTotals({}, {})
+
+    def add(self, terms: Mapping[str, Term | Collect], positions: Integers | None) -> None:
+        for name, term in terms.items():
+            if isinstance(term, Collect):
+                if positions is not None and len(term._rows) != len(positions):
+                    raise InputError(
+                        f'`Collect` for "{name}" got {len(term._rows)} rows from {len(positions)} '
+                        "samples. Pass one row per sample; use a list when their sizes differ."
+                    )
+                rows = map_leaves(term._rows, on_host)
+                self._sheet.rows.setdefault(name, []).append((positions, rows))
+                continue
+            parts = tuple((part.divisor is not None, part.line) for part in term._parts)
+            shape = (parts, term._offset, len(parts) > 1 or term._parts[0].added)
+            numbers = [_held(number) for part in term._parts for number in part[:2]]
+            self._sheet.numbers.setdefault((name, shape), []).append(numbers)
+
+    def read(self, *extra: Tensor) -> tuple[RankTotals, list[float]]:
+        """The records, and the flat tensors `extra`, fetched from the device in one transfer."""
+        waiting = [
+            (numbers, place)
+            for records in self._sheet.numbers.values()
+            for numbers in records
+            for place, number in enumerate(numbers)
+            if isinstance(number, Tensor)
+        ]
+        tensors = [*(numbers[place].reshape(1) for numbers, place in waiting), *extra]
+        if len(tensors) > 1:
+            tensors = [torch.cat([t.to(tensors[0].device, torch.float64) for t in tensors])]
+        values = tensors[0].tolist() if tensors else []
+        for (numbers, place), value in zip(waiting, values, strict=False):
+            numbers[place] = value
+        return self._sheet, values[len(waiting) :]
+
+
+def on_host(leaf: Any) -> Any:
+    # A copy, because pickling a view would send all that it is a view of.
+    return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
+
+
+def _held(number: Tensor | float | None) -> Tensor | float:
+    if isinstance(number, Tensor):
+        return number.item() if number.is_cpu else number.detach()
+    return number or 0
+
+
+class Summed(NamedTuple):
+    """A term over the whole step."""
+
+    totals: list[float]
+    counts: list[float | None]
+    offset: float
+
+    @property
+    def denominators(self) -> list[float]:
+        return [count for count in self.counts if count is not None]
+
+    @property
+    def is_empty(self) -> bool:
+        return all(count == 0 for count in self.counts)
+
+    @property
+    def value(self) -> float:
+        """The term's value. A mean over nothing adds 0, but is NaN when it stands alone."""
+        if self.is_empty:
+            return math.nan
+        parts = zip(self.totals, self.counts, strict=True)
+        return self.offset + sum(total / (count or 1) for total, count in parts if count != 0)
+
+
+class Totals:
+    """All ranks' sheets, added up."""
+
+    def __init__(self, sheets: Sequence[RankTotals]) -> None:
+        records: dict[str, dict[Shape, list[list[float]]]] = {}
+        self._rows: dict[str, list[tuple[Integers | None, Tensor | list[Any]]]] = {}
+        for sheet in sheets:
+            for (name, shape), numbers in sheet.numbers.items():
+                records.setdefault(name, {}).setdefault(shape, []).extend(numbers)
+            for name, rows in sheet.rows.items():
+                self._rows.setdefault(name, []).extend(rows)
+        self._records = records
+        self.terms = {name: _summed(name, by_shape) for name, by_shape in records.items()}
+
+    def has_zero_count(self) -> bool:
+        """Whether some micro-batch's loss holds a mean over nothing."""
+        return any(
+            is_mean and count == 0
+            for (parts, _, _), records in self._records["loss"].items()
+            for numbers in records
+            for (is_mean, _), count in zip(parts, numbers[1::2], strict=True)
+        )
+
+    def result(self, **extra: float) -> Result:
+        values: dict[str, Any] = {name: term.value for name, term in self.terms.items()}
+        values |= {name: in_order(rows) for name, rows in self._rows.items()}
+        counts = {}
+        for name, term in self.terms.items():
+            found = [int(count) if count.is_integer() else count for count in term.denominators]
+            if found:
+                counts[name] = found[0] if len(found) == 1 else tuple(found)
+        return Result(values | extra, counts)
+
+
+def exact_sum(numbers: Iterable[float]) -> float:
+    """The correctly rounded sum, which no order of the numbers changes."""
+    try:
+        return math.fsum(numbers)
+    except (OverflowError, ValueError):
+        return math.nan
+
+
+def _summed(name: str, by_shape: dict[Shape, list[list[float]]]) -> Summed:
+    longest = max(by_shape, key=lambda shape: (len(shape[0]), shape[2]))
+    for shape in by_shape:
+        if not _lines_up(shape, longest):
+            raise InputError(
+                f'"{name}" is built from different terms in different micro-batches '
+                f"({_describe(shape)}; {_describe(longest)}), so they cannot be matched up. "
+                "Build the same terms every time, and use `where=` to leave one empty."
+            )
+    records = [numbers for group in by_shape.values() for numbers in group]
+    columns = [
+        exact_sum(numbers[place] for numbers in records if place < len(numbers))
+        for place in range(2 * len(longest[0]))
+    ]
+    counts = [n if mean else None for (mean, _), n in zip(longest[0], columns[1::2], strict=True)]
+    if any(count is not None and count < 0 for count in counts):
+        raise InputError(f'"{name}" has a negative count. Use weights and counts of 0 or more.')
+    return Summed(columns[::2], counts, longest[1])
+
+
+def _lines_up(shape: Shape, longest: Shape) -> bool:
+    """Whether parts can be matched by position: at most the last ones may be missing."""
+    (parts, offset, _), (all_parts, all_offset, is_sum) = shape, longest
+    if offset != all_offset:
+        return False
+    if not is_sum:
+        return parts[0][0] == all_parts[0][0]
+    missing = all_parts[len(parts) :]
+    return parts == all_parts[: len(parts)] and not (missing and missing[0] in parts)
+
+
+def _describe(shape: Shape) -> str:
+    parts = [f"{'Mean' if is_mean else 'Sum'} from line {line}" for is_mean, line in shape[0]]
+    return " + ".join([*parts, str(shape[1])] if shape[1] else parts)
+
+
+def in_order(pieces: Sequence[tuple[Integers | None, Tensor | list[Any]]]) -> Tensor | list[Any]:
+    """The rows of all micro-batches, by position where that is known; a list when ragged."""
+    blocks = [block for _, block in pieces]
+    rows: Tensor | list[Any]
+    if all(isinstance(block, Tensor) for block in blocks):
+        tensors = [torch.as_tensor(block) for block in blocks]
+        same = len({tensor.shape[1:] for tensor in tensors}) == 1
+        rows = torch.cat(tensors) if same else [row for tensor in tensors for row in tensor]
+    else:
+        rows = _stacked_if_even([row for block in blocks for row in block])
+    known = [positions for positions, _ in pieces if positions is not None]
+    if not known:
+        return rows
+    order = np.argsort(np.concatenate(known))
+    return rows[torch.from_numpy(order)] if isinstance(rows, Tensor) else [rows[i] for i in order]
+
+
+def _stacked_if_even(rows: list[Any]) -> Tensor | list[Any]:
+    if all(isinstance(row, int | float | np.number) for row in rows):
+        return torch.from_numpy(np.array(rows))
+    if all(isinstance(row, Tensor) and row.shape == rows[0].shape for row in rows):
+        return torch.stack(rows)
+    return rows

@@ -1,0 +1,1 @@
+"""The modules that a step touches: their wrappers, and their state."""

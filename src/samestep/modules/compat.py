@@ -1,0 +1,197 @@
+"""Objects that Accelerate or Fabric has prepared. Neither is imported: only looked up if loaded."""
+
+import gc
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+
+from samestep.distributed.tensors import held_by
+from samestep.errors import InputError, warn
+
+_FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+_OWN_SHARE = "Take each rank's samples from `plan.samples(n)[rank::processes]`, or use `Run`."
+
+
+def _classes(name: str, *modules: str) -> tuple[type[Any], ...]:
+    found = (getattr(sys.modules.get(module), name, None) for module in modules)
+    return tuple(kind for kind in found if kind is not None)
+
+
+def _loader_classes() -> tuple[type, ...]:
+    accelerate = _classes("DataLoaderStateMixin", "accelerate.data_loader")
+    return accelerate + _classes("_FabricDataLoader", *_FABRIC)
+
+
+def _alive(kinds: tuple[type, ...]) -> list[Any]:
+    """Every instance. A model has no link to its optimizer, scheduler or loader. Slow."""
+    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
+
+
+def fabric_module_classes() -> tuple[type[Any], ...]:
+    return _classes("_FabricModule", *_FABRIC)
+
+
+def is_fabric_module(module: object) -> bool:
+    return isinstance(module, fabric_module_classes())
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    """The optimizer without a wrapper, whose `step` would unscale or skip by its own rules."""
+    wrappers = _classes("AcceleratedOptimizer", "accelerate.optimizer")
+    wrappers += _classes("_FabricOptimizer", *_FABRIC)
+    while isinstance(optimizer, wrappers):
+        optimizer = vars(optimizer).get("optimizer") or vars(optimizer)["_optimizer"]
+    return optimizer
+
+
+def plain_scheduler(scheduler: Any) -> Any:
+    """The scheduler without Accelerate's wrapper, which ticks once for each process."""
+    if isinstance(scheduler, _classes("AcceleratedScheduler", "accelerate.scheduler")):
+        scheduler = vars(scheduler)["scheduler"]
+    wrapper: Any = getattr(scheduler, "optimizer", None)
+    if plain_optimizer(wrapper) is not wrapper:
+        wrapper._opt_called = True  # Or torch would warn that this wrapper has never stepped.
+    return scheduler
+
+
+@contextmanager
+def direct_backward(fabric_modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Under mixed precision Fabric insists on `fabric.backward`, which only scales the loss."""
+    names = {type(module).__module__ for module in fabric_modules}
+    homes: list[Any] = [sys.modules[name] for name in names]
+    before = [home._in_fabric_backward for home in homes]
+    for home in homes:
+        home._in_fabric_backward = True
+    try:
+        yield
+    finally:
+        for home, value in zip(homes, before, strict=True):
+            home._in_fabric_backward = value
+
+
+def refuse_own_backward(modules: Sequence[Any]) -> None:
+    """Raise for a wrapper whose backward pass does more than autograd's."""
+    for module in modules:
+        parts = [module._strategy, module._strategy.precision] if is_fabric_module(module) else []
+        names = [
+            kind.__name__
+            for part in parts
+            for kind in type(part).__mro__
+            if kind.__name__ not in ("Strategy", "Precision", "MixedPrecision")
+            and vars(kind).keys() & {"pre_backward", "backward", "post_backward"}
+        ]
+        if type(module).__name__ in ("DeepSpeedEngine", "PipelineEngine"):
+            names.append("DeepSpeed")
+        if names:
+            raise InputError(
+                f"{names[0]} runs the backward pass in its own way, which samestep would bypass. "
+                "Use one device, DDP or FSDP2, with a built-in precision."
+            )
+
+
+def gradient_scaler(
+    modules: Sequence[Any], parameters: Sequence[Tensor], own_schedulers: Sequence[Any] = ()
+) -> Any:
+    """The framework's fp16 scaler for these parameters, if any; refuses its accumulation.
+
+    Slow, so call it once. `own_schedulers` are those that samestep steps itself.
+    """
+    scalers = [
+        getattr(m._strategy.precision, "scaler", None) for m in modules if is_fabric_module(m)
+    ]
+    if _has_accelerator():
+        held = set(map(id, parameters))
+        for accelerator in _alive(_classes("Accelerator", "accelerate.accelerator")):
+            optimizers = [each for each in accelerator._optimizers if _trains(each, held)]
+            if optimizers or set(map(id, accelerator._models)) & set(map(id, modules)):
+                _refuse_accumulation(accelerator)
+                _refuse_hasty_schedulers(accelerator, held, own_schedulers)
+                scalers.append(accelerator.scaler)
+    return next((each for each in scalers if each is not None and each.is_enabled()), None)
+
+
+def _has_accelerator() -> bool:
+    return any(state._shared_state for state in _classes("GradientState", "accelerate.state"))
+
+
+def _trains(optimizer: Any, parameters: set[int]) -> bool:
+    return any(id(parameter) in parameters for parameter in held_by(optimizer))
+
+
+def _refuse_accumulation(accelerator: Any) -> None:
+    if (steps := accelerator.gradient_accumulation_steps) != 1:
+        raise InputError(
+            f"The Accelerator has `gradient_accumulation_steps={steps}`, but samestep computes a "
+            "whole step's gradient at once, so steps would be skipped or merged. Remove it and "
+            "`accumulate()`, and put all of a step's samples in the plan's `batch_size` or in one "
+            "call of `backward`."
+        )
+
+
+def _refuse_hasty_schedulers(accelerator: Any, parameters: set[int], own: Sequence[Any]) -> None:
+    for wrapper in accelerator._schedulers:
+        ticks = accelerator.num_processes if wrapper.step_with_optimizer else 1
+        is_ours = any(_trains(optimizer, parameters) for optimizer in wrapper.optimizers)
+        if ticks > 1 and not wrapper.split_batches and is_ours and wrapper.scheduler not in own:
+            raise InputError(
+                f"The prepared {type(wrapper.scheduler).__name__} advances {ticks} times in each "
+                "`step()`, once for each process, so the schedule would depend on the layout. "
+                "Leave it out of `prepare`, give it to the `Learner`, or make the Accelerator "
+                "with `step_scheduler_with_optimizer=False`."
+            )
+
+
+def warn_of_bypassed_hooks(optimizers: Sequence[Any]) -> None:
+    for optimizer in optimizers:
+        is_fabrics = isinstance(optimizer, _classes("_FabricOptimizer", *_FABRIC))
+        callbacks = optimizer._callbacks if is_fabrics else ()
+        if any(hasattr(callback, "on_after_optimizer_step") for callback in callbacks):
+            warn(
+                "A learner steps the optimizer inside Fabric's wrapper, so the callbacks' "
+                "`on_after_optimizer_step` is not called. Do that work after `step.update`."
+            )
+
+
+def refuse_padded_loader(micro_batches: Any, processes: int) -> None:
+    if isinstance(micro_batches, _loader_classes()) and _repeats_samples(micro_batches, processes):
+        raise InputError(
+            "This prepared loader repeats samples to give every rank equally many, so they would "
+            f"count twice. {_OWN_SHARE}"
+        )
+
+
+def warn_of_padded_loaders(modules: Sequence[nn.Module], processes: int) -> None:
+    """Where given micro-batches came from cannot be known, only suspected. Slow."""
+    is_prepared = any(is_fabric_module(m) or "_is_accelerate_prepared" in vars(m) for m in modules)
+    loaders = _alive(_loader_classes()) if is_prepared and processes > 1 else []
+    if any(_was_started(loader) and _repeats_samples(loader, processes) for loader in loaders):
+        warn(
+            "A prepared loader in use repeats samples to give every rank equally many. If the "
+            f"micro-batches come from it, those samples count twice. {_OWN_SHARE}"
+        )
+
+
+def _was_started(loader: Any) -> bool:
+    if hasattr(loader, "_num_iter_calls"):
+        return bool(loader._num_iter_calls)
+    return bool(loader.iteration) or loader in loader.gradient_state.dataloader_references
+
+
+def _repeats_samples(loader: Any, processes: int) -> bool:
+    sampler, batching = loader.sampler, loader.batch_sampler
+    if isinstance(sampler, DistributedSampler):
+        return sampler.total_size > len(sampler.dataset)  # type: ignore[arg-type]
+    if processes == 1 or hasattr(loader, "_num_iter_calls") or loader._drop_last:
+        return False
+    if type(batching).__name__ != "BatchSamplerShard":
+        # One process reads and deals out, or the dataset is a stream.
+        return not hasattr(loader.dataset, "__len__") or len(loader.dataset) % processes > 0
+    if not batching.even_batches or batching.drop_last:
+        return False
+    if batching.batch_size is None:
+        return len(batching.batch_sampler) % processes > 0
+    return bool(len(loader.dataset) % loader.total_batch_size)

@@ -1,0 +1,181 @@
+"""The modules that a step touches, and the wrappers around them."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from samestep.distributed.tensors import is_sharded
+from samestep.errors import InputError
+from samestep.modules import compat
+
+
+def _loaded_class(module: str, name: str) -> Any:
+    """A class for `isinstance`, without the slow import that any instance would have needed."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return (
+        isinstance(module, _loaded_class("torch._dynamo.eval_frame", "OptimizedModule"))
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """The groups in which an FSDP2 module gathers and reduces its parameters."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def plain_name(root: nn.Module, name: str) -> str:
+    """A parameter's or buffer's name as it would be with no wrapper at any depth."""
+    kept: list[str] = []
+    module: nn.Module | None = root
+    for part in name.split("."):
+        if module is not None and compat.is_fabric_module(module):
+            # Its parameters' names pass through one of its two children; its state dict's do not.
+            if part in module._modules:
+                module = module._modules[part]
+                continue
+            module = module._modules["_original_module"]
+        wraps = isinstance(module, DistributedDataParallel | nn.DataParallel) and part == "module"
+        if not wraps and part not in ("_orig_mod", "_checkpoint_wrapped_module"):
+            kept.append(part)
+        module = None if module is None else module._modules.get(part)
+    return ".".join(kept)
+
+
+class Modules:
+    """Every module below some roots, each once."""
+
+    def __init__(self, roots: Iterable[nn.Module]) -> None:
+        self.roots = list(roots)
+        self.all = list({id(m): m for root in self.roots for m in root.modules()}.values())
+        self._children = [list(module._modules.values()) for module in self.all]
+        self._by_type: dict[Any, list[Any]] = {}
+        self.ddp = self.of_type(DistributedDataParallel)
+        self._of_fabric = self.of_type(compat.fabric_module_classes())
+        self.sharded = self.of_type(_loaded_class("torch.distributed.fsdp", "FSDPModule"))
+
+    def of_type(self, kind: Any) -> list[Any]:
+        if kind not in self._by_type:
+            self._by_type[kind] = [module for module in self.all if isinstance(module, kind)]
+        return self._by_type[kind]
+
+    def refreshed(self) -> "Modules":
+        """These, unless a module has been added or replaced."""
+        same = self._children == [list(module._modules.values()) for module in self.all]
+        return self if same else Modules(self.roots)
+
+    def parameters(self) -> list[nn.Parameter]:
+        found = (p for module in self.all for p in module._parameters.values() if p is not None)
+        return list({id(parameter): parameter for parameter in found}.values())
+
+    @property
+    def device(self) -> torch.device:
+        """Where batches go: to the first parameter, or to the first buffer of a model with none."""
+        for store in ("_parameters", "_buffers"):
+            for module in self.all:
+                for tensor in getattr(module, store).values():
+                    if tensor is not None:
+                        found: torch.device = tensor.device
+                        return found
+        return torch.device("cpu")
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether a forward pass communicates, so that all ranks must make equally many."""
+        return bool(self.sharded) or any(m.training for m in self.of_type(nn.SyncBatchNorm))
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return bool(self.of_type(_BatchNorm))
+
+    def refuse_unsupported(self, processes: int) -> None:
+        """Raise for a wrapper that would change the gradient behind our back."""
+        if self.of_type(_loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")):
+            raise InputError("FullyShardedDataParallel is not supported. Use `fully_shard`.")
+        compat.refuse_own_backward(self.all)
+        for ddp in self.ddp:
+            _refuse_special_ddp(ddp, processes)
+        for module in self.sharded:
+            if any(getattr(group, "gradient_divide_factor", None) for group in fsdp_groups(module)):
+                raise InputError(
+                    "An FSDP module has its own gradient divide factor, which would scale the "
+                    "gradient twice. Remove `set_gradient_divide_factor`; samestep divides."
+                )
+        for parameter in self.parameters():
+            if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
+                raise InputError(
+                    "The model has parameters with no values yet, so the ranks cannot start alike. "
+                    "Run one batch through a lazy module first, or materialise a meta module."
+                )
+            if is_sharded(parameter) and not self._is_data_parallel(parameter, processes):
+                raise InputError(
+                    "A parameter is distributed in a way other than `fully_shard` over all "
+                    "processes. Tensor and pipeline parallelism are not supported."
+                )
+
+    def _is_data_parallel(self, parameter: Any, processes: int) -> bool:
+        *outer, inner = parameter.placements
+        whole_job = parameter.device_mesh.size() == processes
+        replicated = all(placement.is_replicate() for placement in outer)
+        return bool(self.sharded and whole_job and replicated and inner.is_shard())
+
+    @contextmanager
+    def unsynced(self) -> Iterator[None]:
+        """Keep DDP from communicating, and leave FSDP's parameters sharded afterwards."""
+        previous = [ddp.require_backward_grad_sync for ddp in self.ddp]
+        for ddp in self.ddp:
+            # `no_sync` alone leaves two collectives in the next forward pass, which a rank with
+            # no samples never reaches: a broadcast of buffers and one rebuild of the buckets.
+            ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
+            ddp.reducer._rebuild_buckets()
+        try:
+            with compat.direct_backward(self._of_fabric) if self._of_fabric else nullcontext():
+                yield
+        finally:
+            for ddp, required in zip(self.ddp, previous, strict=True):
+                ddp.require_backward_grad_sync = required
+            self.reshard()
+
+    def reshard(self) -> None:
+        """FSDP keeps its root's parameters whole after a forward pass that had no backward."""
+        for module in self.sharded:
+            module.reshard()
+
+    @contextmanager
+    def modes_preserved(self) -> Iterator[None]:
+        modes = [module.training for module in self.all]
+        try:
+            yield
+        finally:
+            # train() may be overridden to do more; parents come first, so children have the say.
+            for module, training in zip(self.all, modes, strict=True):
+                if module.training != training:
+                    module.train(training)
+
+
+def _refuse_special_ddp(ddp: Any, processes: int) -> None:
+    if ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"):
+        problem = "a communication hook"
+    elif ddp.static_graph:
+        problem = "`static_graph=True`"
+    elif ddp._delay_all_reduce_params:
+        problem = "`delay_all_reduce_named_params`"
+    elif ddp.process_group.size() != processes:
+        problem = "a process group that is not the whole job"
+    else:
+        return
+    raise InputError(
+        f"The DistributedDataParallel wrapper has {problem}, which cannot be honoured because "
+        "samestep reduces gradients itself. Remove it, or pass the module without the wrapper."
+    )

@@ -1,0 +1,1 @@
+"""The loop over steps, with all that surrounds it."""

@@ -1,0 +1,94 @@
+"""The conditions of `bitwise=True`: what it refuses, what it controls, and what it depends on."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.data.cut import Layout
+from samestep.data.plan import PlanSpec, digest
+from samestep.errors import InputError
+from samestep.modules.wrappers import Modules, is_compiled
+from samestep.training.state import State
+
+
+def refuse_unrepeatable(modules: Modules, layout: Layout) -> None:
+    if layout.micro_batch is None and layout.micro_tokens is None:
+        raise InputError(
+            "`bitwise=True` needs `micro_batch` or `micro_tokens`: the bits depend on the "
+            "micro-batches, so these must not follow the number of processes. Pass one that fits "
+            "your smallest machine."
+        )
+    for found, what, fix in (
+        (modules.sharded, "FSDP2, which adds gradients in its own order", "Use a plain module"),
+        (any(map(is_compiled, modules.all)), "a compiled module", "Remove `torch.compile`"),
+        (modules.of_type(nn.SyncBatchNorm), "SyncBatchNorm", "Use plain BatchNorm"),
+        (
+            any(len(wrapper.device_ids) > 1 for wrapper in modules.of_type(nn.DataParallel)),
+            "DataParallel over several devices",
+            "Start one process for each device",
+        ),
+    ):
+        if found:
+            raise InputError(
+                f"`bitwise=True` cannot keep its promise with {what}. {fix}, or use "
+                "`bitwise=False`, which is exact up to rounding."
+            )
+
+
+@contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    """One thread, as torchrun would give, and deterministic kernels; put back afterwards."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    deterministic: Any = torch.utils.deterministic
+    threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    mode, fills = torch.get_deterministic_debug_mode(), deterministic.fill_uninitialized_memory
+    torch.set_num_threads(1)
+    torch.set_deterministic_debug_mode("error")
+    torch.backends.cudnn.benchmark = deterministic.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_deterministic_debug_mode(mode)
+        torch.backends.cudnn.benchmark, deterministic.fill_uninitialized_memory = benchmark, fills
+
+
+def what_bits_depend_on(plan: PlanSpec, state: State, layout: Layout) -> dict[str, Any]:
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
+    return {
+        "bitwise": layout.bitwise,
+        "micro_batch": layout.micro_batch,
+        "micro_tokens": layout.micro_tokens,
+        "lengths": digest(plan.lengths),
+        "processor": processor_name(state.modules().device),
+        "torch": str(torch.__version__),
+        "samestep": version("samestep"),
+        "precision": [learner.precision for learner in state.learners.values()],
+        "float32 precision": [b.fp32_precision for b in (matmul, cudnn.conv, mkldnn.matmul)],
+        "optimizer kernels": [
+            [group.get("fused"), group.get("foreach")]
+            for learner in state.learners.values()
+            for optimizer in learner.optimizers
+            for group in optimizer.param_groups
+        ],
+    }
+
+
+def processor_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            name = match[1]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

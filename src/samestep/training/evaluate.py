@@ -1,0 +1,44 @@
+"""`evaluate`: an exact evaluation with no run."""
+
+from typing import Any
+
+from torch import nn
+
+from samestep import arguments
+from samestep.data.source import Collate, Source, dataset_size
+from samestep.distributed.communicator import current_communicator
+from samestep.engine.evaluation import Evaluation
+from samestep.engine.layout import make_layout
+from samestep.errors import InputError
+from samestep.losses.terms import Loss
+from samestep.losses.totals import Result
+from samestep.modules.wrappers import Modules
+
+_DEFAULT_MICRO_BATCH = 32
+
+
+def evaluate(
+    model: nn.Module,
+    dataset: Any,
+    fn: Loss,
+    *,
+    micro_batch: int | None = None,
+    micro_tokens: int | None = None,
+    lengths: Any = None,
+    collate: Collate | None = None,
+) -> Result:
+    """The terms of `fn` over the whole dataset, in eval mode. Call it on every rank.
+
+    Modes and random state are left as they were. With no limit, micro-batches have 32 rows.
+    A `Joint` sees the whole dataset as one group.
+    """
+    comm = current_communicator("`evaluate`")
+    with comm.together():
+        if not isinstance(model, nn.Module):
+            raise InputError(f"`evaluate` takes the model first, but got a {type(model).__name__}.")
+        modules, size = Modules([model]), dataset_size(dataset)
+        lengths = None if lengths is None else arguments.sample_lengths(lengths, size)
+        if micro_batch is None and micro_tokens is None:
+            micro_batch = _DEFAULT_MICRO_BATCH
+        layout = make_layout(comm, modules, micro_batch, micro_tokens, lengths)
+        return Evaluation(comm, modules, Source(dataset, collate), lengths, layout).run(fn)

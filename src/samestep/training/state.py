@@ -1,0 +1,92 @@
+"""The run's `state`: what it holds, and how the ranks start from the same."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from samestep.data.batches import map_leaves, tensors_in
+from samestep.distributed.communicator import Communicator
+from samestep.distributed.tensors import broadcast, is_sharded
+from samestep.errors import InputError
+from samestep.losses.totals import on_host
+from samestep.modules.buffers import Buffers
+from samestep.modules.wrappers import Modules
+from samestep.training.entries import Entry, make_entry
+from samestep.training.learner import Learner, LearnerRecord, record_of
+
+
+class State:
+    def __init__(self, given: Any) -> None:
+        if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+            raise InputError('`state` must map names to objects, as in `state={"net": learner}`.')
+        self.entries = {name: make_entry(name, value) for name, value in given.items()}
+        self.learners: dict[str, LearnerRecord] = {
+            n: record_of(v) for n, v in given.items() if isinstance(v, Learner)
+        }
+        roots = [learner.model for learner in self.learners.values()]
+        self._modules = Modules(roots + [v for v in given.values() if isinstance(v, nn.Module)])
+
+    def modules(self) -> Modules:
+        self._modules = self._modules.refreshed()
+        return self._modules
+
+    def name_of(self, learner: Any) -> str:
+        if not isinstance(learner, Learner):
+            raise InputError(
+                f"`update` takes a learner first, but got a {type(learner).__name__}. "
+                "Make one with `Learner(model, optimizer)`."
+            )
+        for name, known in self.learners.items():
+            if known is record_of(learner):
+                return name
+        raise InputError(
+            "This learner is not in the run's `state`, so it would not start alike on all ranks or "
+            'be saved. Name it there: `Run(..., state={"net": learner})`.'
+        )
+
+    def dump(self) -> dict[str, Any]:
+        return {name: entry.dump() for name, entry in self.entries.items()}
+
+    def parameters(self) -> list[Tensor]:
+        found: list[Tensor] = [*self.modules().parameters()]
+        found += [parameter for each in self.learners.values() for parameter in each.parameters()]
+        return list({id(parameter): parameter for parameter in found}.values())
+
+    def outline(self) -> dict[str, Any]:
+        """What must be equal on all ranks before any tensor can be sent."""
+        shapes = [(tuple(p.shape), p.dtype.itemsize, p.requires_grad) for p in self.parameters()]
+        return {
+            "the names in `state`": list(self.entries),
+            "the models' parameters (a hash of their shapes)": hash(tuple(shapes)),
+            "the number of buffers": len(Buffers(self.modules()).slots),
+            "`clip_norm`": [learner.clip_norm for learner in self.learners.values()],
+            "`precision`": [learner.precision for learner in self.learners.values()],
+            "the optimizers' settings": [e.optimizer_settings for e in self.learners.values()],
+            "the schedulers' settings": [e.scheduler_settings for e in self.learners.values()],
+        }
+
+    def copy_from_main(self, comm: Communicator) -> None:
+        """Give every rank the weights of rank 0, and its other state, such as a hand-made EMA."""
+        if comm.size == 1:
+            return
+        buffers = Buffers(self.modules())
+        buffers.share(
+            comm, 0, same_shapes=len(set(comm.exchange("starting", buffers.shapes()))) == 1
+        )
+        broadcast(comm, [p for p in self.parameters() if not is_sharded(p)], 0)
+        for name, entry in self.entries.items():
+            if entry.kind == Entry.kind and not _holds_shards(own := entry.dump()):
+                main = comm.from_main(f"sharing {name}", partial(map_leaves, own, on_host))
+                if comm.rank:
+                    entry.restore(_placed_like(main, own))
+
+
+def _holds_shards(state: Any) -> bool:
+    return any(map(is_sharded, tensors_in(state)))
+
+
+def _placed_like(state: Any, own: Any) -> Any:
+    devices = (tensor.device for tensor in tensors_in(own))
+    return map_leaves(state, lambda v: v.to(next(devices, "cpu")) if isinstance(v, Tensor) else v)

@@ -1,0 +1,127 @@
+"""One global batch, as the user's loop sees it."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from samestep.arguments import whole_number
+from samestep.checkpoint.store import check_name
+from samestep.data.plan import StepSamples
+from samestep.engine.means import Counts
+from samestep.errors import InputError, warn
+from samestep.losses.terms import Loss
+from samestep.losses.totals import Result
+from samestep.training.learner import Learner
+
+Update = Callable[[int, int, Learner, Loss, Counts | None], Result]
+
+
+class Step:
+    """A step of a `Run`. What it logs and saves is committed when it ends."""
+
+    def __init__(self, samples: StepSamples, is_last: bool, can_save: bool, update: Update) -> None:
+        self._samples = samples
+        self._is_last = is_last
+        self._can_save = can_save
+        self._update = update
+        self._updates = 0
+        self._loss = math.nan
+        self._row: dict[str, float] = {}
+        self._saves: list[str | None] = []
+        self._has_ended = False
+        # The number of updates, and the parameters' versions, when the loop was left.
+        self._at_break: tuple[int, list[int]] | None = None
+
+    @property
+    def number(self) -> int:
+        """Counts from 1."""
+        return self._samples.number
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the step's first sample, from 1."""
+        return self._samples.epoch
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the step holds an epoch's last sample."""
+        return self._samples.ends_epoch
+
+    @property
+    def is_last(self) -> bool:
+        return self._is_last
+
+    def every(self, n: int) -> bool:
+        """Whether `number` is a multiple of `n`."""
+        return self.number % whole_number("n", n) == 0
+
+    def update(self, learner: Learner, loss: Loss, *, counts: Counts | None = None) -> Result:
+        """Train `learner` on the whole step, and return its values. Call it on every rank.
+
+        `counts(batch)` may give the denominator of each `Mean` in the loss, in order. That saves
+        a loss with several denominators its counting pass, and is checked.
+        """
+        self._require_open()
+        result = self._update(self.number, self._updates + 1, learner, loss, counts)
+        self._updates += 1
+        self._loss = result["loss"]
+        return result
+
+    def log(self, **groups: Any) -> None:
+        """Add to this step's row: `train=result` gives "train/loss" and so on; `lr=0.1`, "lr"."""
+        self._require_open()
+        row: dict[str, float] = {}
+        for name, value in groups.items():
+            if name == "step":
+                raise InputError('"step" is the row\'s own number. Log under another name.')
+            if not isinstance(value, Mapping) and _number(value) is None:
+                raise InputError(
+                    f"`{name}` is {value!r:.60}, which cannot be logged. "
+                    "Pass a number, or a mapping such as `update` and `evaluate` return."
+                )
+            row.update(_flattened(name, value))
+        self._row |= row
+
+    def save(self, name: str | None = None) -> None:
+        """Write a checkpoint when this step ends. Call it on every rank.
+
+        A named checkpoint replaces the one before it of that name, and is exempt from `keep`.
+        """
+        self._require_open()
+        if not self._can_save:
+            raise InputError("There is nowhere to save. Pass `directory=` to the `Run`.")
+        if name is not None:
+            check_name(name)
+        if name not in self._saves:
+            self._saves.append(name)
+
+    def __repr__(self) -> str:
+        return f"Step(number={self.number}, epoch={self.epoch})"
+
+    def _require_open(self) -> None:
+        if self._has_ended:
+            raise InputError(
+                f"Step {self.number} has ended. Do this inside the loop, under `if step.is_last:` "
+                "for the end of training."
+            )
+
+
+def _number(value: Any) -> float | None:
+    value = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(value, Mapping):
+        for inner, item in value.items():
+            if isinstance(item, float) or not isinstance(value, Result):  # Not `Collect`'s rows.
+                yield from _flattened(f"{name}/{inner}", item)
+    elif (number := _number(value)) is not None:
+        yield name, number
+    elif isinstance(value, list) or hasattr(value, "shape"):
+        warn(f'"{name}" holds several values, so it is not logged. Log numbers only.')
+    else:
+        raise InputError(f'"{name}" is {value!r:.60}, which cannot be logged. Log numbers only.')
