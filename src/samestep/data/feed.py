@@ -14,12 +14,14 @@ from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.prefetch import Prefetcher
 from samestep.data.source import Request, Source
 from samestep.data.step_input import MicroBatch
+from samestep.data.watch import Watch
 from samestep.errors import SamestepError, raised_on_all_ranks, warn
 from samestep.rng.keys import Keys, Purpose, key
 
 _ROWS_CUT_AHEAD = 1024
 # Each tensor from a worker holds a file descriptor until it is copied, as pinning also does.
 _SHARED_BATCHES = 8
+_RESTARTS_BEFORE_WARNING = 10
 
 
 def calls_of(shares: list[list[Piece]], rank: int, in_lockstep: bool) -> list[MicroBatch]:
@@ -53,7 +55,10 @@ class CutStep:
 
 
 class Feed:
-    """Cuts steps and loads them, ahead of their use and across steps and epochs."""
+    """Cuts steps and loads them, ahead of their use and across steps and epochs.
+
+    Workers hold copies of the source, so they are replaced when the loop has changed it.
+    """
 
     def __init__(
         self,
@@ -77,6 +82,9 @@ class Feed:
         self._prefetcher: Prefetcher | None = None
         self._next = (0, 0)
         self._has_warned = False
+        self._watch: Watch | None = None
+        self._watched: StepSamples | None = None
+        self._restarts_in_a_row = 0
 
     def step(self, number: int) -> CutStep:
         if number not in self._cuts:
@@ -96,7 +104,7 @@ class Feed:
     def batch(self, number: int, index: int) -> Any:
         """The batch of a step's call, on the host. It is kept until the step is released."""
         wanted = (number, index)
-        if wanted not in self._batches and wanted <= self._next:
+        if wanted not in self._batches and (wanted <= self._next or self._is_stale(number)):
             self.close()
         while wanted not in self._batches:
             if self._prefetcher is None:
@@ -104,6 +112,9 @@ class Feed:
                 self._prefetcher = Prefetcher(
                     self.source, self._requests(number), self.workers, pin
                 )
+                if self.workers:
+                    self._watch = Watch(self.source.dataset, self.source.collate)
+                    self._watched = self.step(number).samples
             try:
                 self._next, batch = next(self._prefetcher)
             except BaseException:
@@ -114,6 +125,22 @@ class Feed:
                     batch = to_device(batch, self.device)
                 self._batches[self._next] = batch
         return self._batches[wanted]
+
+    def _is_stale(self, number: int) -> bool:
+        """Whether the workers' copies are out of date. It looks once a step."""
+        if self._watch is None or self._watched is None or self._watched.number == number:
+            return False
+        epoch, self._watched = self._watched.epoch, self.step(number).samples
+        if self._watched.epoch != epoch:
+            return self._watch.settings_changed() or self._watch.data_may_have_changed()
+        is_stale = self._watch.settings_changed()
+        self._restarts_in_a_row = self._restarts_in_a_row + 1 if is_stale else 0
+        if self._restarts_in_a_row == _RESTARTS_BEFORE_WARNING and self.rank == 0:
+            warn(
+                "Something that the dataset or `collate` reads changes in every step, so every "
+                "step waits for new workers. Change it less often, or use no workers."
+            )
+        return is_stale
 
     def _requests(self, first: int) -> Iterator[tuple[tuple[int, int], Request]]:
         for number in range(first, self.plan.steps + 1):
@@ -152,7 +179,7 @@ class Feed:
     def close(self) -> None:
         if self._prefetcher is not None:
             self._prefetcher.close()
-        self._prefetcher, self._next = None, (0, 0)
+        self._prefetcher, self._watch, self._next = None, None, (0, 0)
 
 
 def portable(request: Request) -> Request:

@@ -1,8 +1,12 @@
 """Loads a stream of requests ahead of their use, through torch's DataLoader."""
 
 import gc
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 from samestep.data.batches import pinned
 from samestep.data.source import Request, Source
 from samestep.errors import STOP_SIGNALS
+
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class _Loaded:
@@ -37,10 +43,26 @@ def _unchanged(loaded: Any) -> Any:
     return loaded
 
 
-def _start_worker(_: int) -> None:
+def _start_worker(collects: bool, _: int) -> None:
     # Slurm and Ctrl-C signal the workers too, which must live until the step is finished.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    # A forked worker that collected the parent's garbage could destroy an old process group, and
+    # crash or hang on the threads that it did not inherit.
+    gc.freeze()
+    if collects:
+        gc.enable()
+
+
+def _end_with_parent(parent_id: int) -> None:
+    """torch's own watchdog waits for the load in hand, and then for a reader of its last batch."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    # The parent's pipe stays open while another of its forks lives, so the id is asked for too.
+    while parent.is_alive() and os.getppid() == parent_id:
+        parent.join(_SECONDS_BETWEEN_LOOKS)
+    os._exit(1)
 
 
 class Prefetcher:
@@ -54,6 +76,7 @@ class Prefetcher:
         if not workers and not pin:
             self._stream = map(dataset.__getitem__, requests)
             return
+        collects = gc.isenabled()
         loader = DataLoader(
             dataset,
             batch_size=None,
@@ -61,18 +84,15 @@ class Prefetcher:
             num_workers=workers,
             collate_fn=_unchanged,
             pin_memory=pin,
-            worker_init_fn=_start_worker,
+            worker_init_fn=partial(_start_worker, collects),
             generator=torch.Generator(),  # Otherwise it draws from the global one.
         )
-        # A forked worker that collected our garbage could destroy an old process group, and crash
-        # or hang on the threads that it did not inherit.
-        users_own_freeze = gc.get_freeze_count()
-        gc.freeze()
+        gc.disable()  # Until each worker has frozen what it inherits.
         try:
             self._stream = iter(loader)
         finally:
-            if not users_own_freeze:
-                gc.unfreeze()
+            if collects:
+                gc.enable()
 
     def __next__(self) -> tuple[Any, Any]:
         loaded = next(self._stream)
