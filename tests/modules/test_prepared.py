@@ -187,6 +187,23 @@ def test_accelerates_accumulation_is_refused():
         assert ss.backward(unrelated, [pad(VALIDATION)], loss_of(unrelated))["loss"] > 0
 
 
+@pytest.mark.parametrize("prepared", ["model", "optimizer"])
+def test_accumulation_and_fp16_are_found_with_only_one_part_prepared(prepared):
+    def parts(accelerator):
+        model = reference.tagger().float()
+        both = {"model": model, "optimizer": reference.sgd(model)}
+        return both | {prepared: accelerator.prepare(both[prepared])}
+
+    with framework("accelerate", gradient_accumulation_steps=2) as accelerator:
+        model, optimizer = parts(accelerator).values()
+        with pytest.raises(InputError, match="gradient_accumulation_steps=2"):
+            ss.Learner(model, optimizer)
+    with framework("accelerate", "fp16") as accelerator:
+        model, optimizer = parts(accelerator).values()
+        with pytest.raises(InputError, match="prepared for fp16"):
+            ss.Learner(model, optimizer, precision="bf16")
+
+
 def backward_with_scheduler(**options):
     with framework("accelerate", **options) as accelerator:
         model, optimizer = prepare(accelerator)
@@ -208,6 +225,10 @@ def use_loaders(name):
         model, _ = prepare(owner)
         loss, wrap = loss_of(model), getattr(owner, "prepare", None) or owner.setup_dataloaders
         padded, even = (wrap(DataLoader(VALIDATION[:n], 2, collate_fn=pad)) for n in (9, 8))
+        batches = iter(padded)
+        with pytest.raises(InputError, match="The loop is reading a prepared loader"):
+            ss.backward(model, [next(batches)], loss)
+        del batches
         with pytest.warns(ss.SamestepWarning, match="those samples count twice"):
             ss.backward(model, list(padded), loss)
         with pytest.raises(InputError, match="repeats samples"):

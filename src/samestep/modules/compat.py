@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ def _loader_classes() -> tuple[type, ...]:
 
 
 def _alive(kinds: tuple[type, ...]) -> list[Any]:
-    """Every instance. A model has no link to its optimizer, scheduler or loader. Slow."""
+    """Every instance, for what nothing that samestep is given links to. Slow."""
     return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
 
 
@@ -94,52 +95,68 @@ def refuse_own_backward(modules: Sequence[Any]) -> None:
 
 
 def gradient_scaler(
-    modules: Sequence[Any], parameters: Sequence[Tensor], own_schedulers: Sequence[Any] = ()
+    modules: Sequence[Any],
+    parameters: Sequence[Tensor],
+    own_schedulers: Sequence[Any] = (),
+    optimizers: Sequence[Any] = (),
 ) -> Any:
     """The framework's fp16 scaler for these parameters, if any; refuses its accumulation.
 
-    Slow, so call it once. `own_schedulers` are those that samestep steps itself.
+    It can be slow, so call it once. `own_schedulers` are those that samestep steps itself, and
+    `optimizers` are as the user gave them, where samestep has them.
     """
     scalers = [
         getattr(m._strategy.precision, "scaler", None) for m in modules if is_fabric_module(m)
     ]
-    if _has_accelerator():
+    states = _classes("AcceleratorState", "accelerate.state")
+    if states and (state := states[0]._shared_state):
         held = set(map(id, parameters))
-        for accelerator in _alive(_classes("Accelerator", "accelerate.accelerator")):
-            optimizers = [each for each in accelerator._optimizers if _trains(each, held)]
-            if optimizers or set(map(id, accelerator._models)) & set(map(id, modules)):
-                _refuse_accumulation(accelerator)
-                _refuse_hasty_schedulers(accelerator, held, own_schedulers)
-                scalers.append(accelerator.scaler)
+        scalers += _accelerates_scalers(modules, held, optimizers, state["_mixed_precision"])
+        if state["num_processes"] > 1:
+            _refuse_hasty_schedulers(state["num_processes"], held, own_schedulers)
     return next((each for each in scalers if each is not None and each.is_enabled()), None)
 
 
-def _has_accelerator() -> bool:
-    return any(state._shared_state for state in _classes("GradientState", "accelerate.state"))
-
-
-def _trains(optimizer: Any, parameters: set[int]) -> bool:
-    return any(id(parameter) in parameters for parameter in held_by(optimizer))
-
-
-def _refuse_accumulation(accelerator: Any) -> None:
-    if (steps := accelerator.gradient_accumulation_steps) != 1:
+def _accelerates_scalers(
+    modules: Sequence[Any], parameters: set[int], optimizers: Sequence[Any], precision: str
+) -> list[Any]:
+    steps = _classes("GradientState", "accelerate.state")[0]._shared_state.get("plugin_kwargs", {})
+    steps = steps.get("num_steps", 1)
+    wrappers = _classes("AcceleratedOptimizer", "accelerate.optimizer")
+    holders = [each for each in optimizers if isinstance(each, wrappers)]
+    if not holders and (steps != 1 or precision == "fp16"):
+        # `backward` is given no optimizer, and a model may have been prepared without one.
+        holders = [
+            each
+            for each in _alive(_classes("Accelerator", "accelerate.accelerator") + wrappers)
+            if (
+                _trains(each, parameters)
+                if isinstance(each, wrappers)
+                else set(map(id, each._models)) & set(map(id, modules))
+            )
+        ]
+    if holders and steps != 1:
         raise InputError(
             f"The Accelerator has `gradient_accumulation_steps={steps}`, but samestep computes a "
             "whole step's gradient at once, so steps would be skipped or merged. Remove it and "
             "`accumulate()`, and put all of a step's samples in the plan's `batch_size` or in one "
             "call of `backward`."
         )
+    return [each.scaler for each in holders]
 
 
-def _refuse_hasty_schedulers(accelerator: Any, parameters: set[int], own: Sequence[Any]) -> None:
-    for wrapper in accelerator._schedulers:
-        ticks = accelerator.num_processes if wrapper.step_with_optimizer else 1
+def _trains(optimizer: Any, parameters: set[int]) -> bool:
+    return any(id(parameter) in parameters for parameter in held_by(optimizer))
+
+
+def _refuse_hasty_schedulers(processes: int, parameters: set[int], own: Sequence[Any]) -> None:
+    for wrapper in _alive(_classes("AcceleratedScheduler", "accelerate.scheduler")):
+        is_hasty = wrapper.step_with_optimizer and not wrapper.split_batches
         is_ours = any(_trains(optimizer, parameters) for optimizer in wrapper.optimizers)
-        if ticks > 1 and not wrapper.split_batches and is_ours and wrapper.scheduler not in own:
+        if is_hasty and is_ours and wrapper.scheduler not in own:
             raise InputError(
-                f"The prepared {type(wrapper.scheduler).__name__} advances {ticks} times in each "
-                "`step()`, once for each process, so the schedule would depend on the layout. "
+                f"The prepared {type(wrapper.scheduler).__name__} advances {processes} times in "
+                "each `step()`, once for each process, so the schedule would depend on the layout. "
                 "Leave it out of `prepare`, give it to the `Learner`, or make the Accelerator "
                 "with `step_scheduler_with_optimizer=False`."
             )
@@ -165,14 +182,29 @@ def refuse_padded_loader(micro_batches: Any, processes: int) -> None:
 
 
 def warn_of_padded_loaders(modules: Sequence[nn.Module], processes: int) -> None:
-    """Where given micro-batches came from cannot be known, only suspected. Slow."""
+    """Refuses one that the loop is reading; one read earlier may be for validation. Slow."""
     is_prepared = any(is_fabric_module(m) or "_is_accelerate_prepared" in vars(m) for m in modules)
     loaders = _alive(_loader_classes()) if is_prepared and processes > 1 else []
-    if any(_was_started(loader) and _repeats_samples(loader, processes) for loader in loaders):
-        warn(
-            "A prepared loader in use repeats samples to give every rank equally many. If the "
-            f"micro-batches come from it, those samples count twice. {_OWN_SHARE}"
+    padded = [each for each in loaders if _was_started(each) and _repeats_samples(each, processes)]
+    if any(map(_is_being_read, padded)):
+        raise InputError(
+            "The loop is reading a prepared loader that repeats samples to give every rank equally "
+            f"many, so they would count twice. {_OWN_SHARE} If that loader is for validation, "
+            "give its dataset to `evaluate`."
         )
+    if padded:
+        warn(
+            "A prepared loader that was read repeats samples to give every rank equally many. If "
+            f"the micro-batches come from it, those samples count twice. {_OWN_SHARE}"
+        )
+
+
+def _is_being_read(loader: Any) -> bool:
+    """Both frameworks' loaders iterate as generators, which end with the loop over them."""
+    return any(
+        isinstance(each, GeneratorType) and each.gi_suspended and each.__name__ == "__iter__"
+        for each in gc.get_referrers(loader)
+    )
 
 
 def _was_started(loader: Any) -> bool:
