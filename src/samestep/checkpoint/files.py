@@ -3,18 +3,13 @@
 import hashlib
 import json
 import os
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from samestep.checkpoint import shards
 from samestep.checkpoint.tree import Decoder, Encoder
 from samestep.distributed.communicator import Communicator
-from samestep.distributed.tensors import is_sharded, local
 from samestep.errors import CheckpointError, raised_on_all_ranks
 
 FORMAT = 1
@@ -30,20 +25,16 @@ def write(
     folder: Path, state: Mapping[str, Any], facts: Mapping[str, Any], comm: Communicator
 ) -> None:
     """Fill an empty folder; the manifest comes last. Every rank must call."""
-    import torch.distributed.checkpoint as dcp
-
     encoder = Encoder()
     tree = {name: encoder.encode(entry, name) for name, entry in state.items()}
-    addresses: set[int] = set()
-    tensors = {
-        name: _unshared(tensor, addresses) if is_sharded(tensor) else _storable(tensor)
-        for name, tensor in encoder.tensors.items()
-        if tensor.numel() and (comm.rank == 0 or is_sharded(tensor))
-    }
     comm.exchange(f"saving {folder.name}", None)
-    with _plain_errors():
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(tensors, storage_writer=writer, process_group=comm.control, no_dist=comm.size == 1)
+    problem = None
+    try:
+        shards.write(folder, encoder.tensors, comm)
+    except OSError as error:
+        problem = str(error)
+    if problems := [each for each in comm.exchange("writing tensors", problem) if each]:
+        raise raised_on_all_ranks(OSError(problems[0]))
 
     def write_state() -> list[str]:
         _write_json(folder / STATE, tree)
@@ -95,20 +86,10 @@ def read_tree(folder: Path) -> dict[str, Any]:
 
 def load(folder: Path, manifest: Mapping[str, Any], node: Any, like: Any) -> Any:
     """A part of `read_tree`'s result as real state. A rank reads only its own shards."""
-    import torch.distributed.checkpoint as dcp
-
-    if strangers := {p.name for p in folder.glob("*.safetensors")} - set(manifest["files"]):
-        raise CheckpointError(
-            f"{folder} holds {sorted(strangers)}, which samestep did not write and torch would "
-            "read as part of the checkpoint. Move that out of the folder."
-        )
     decoder = Decoder()
     state = decoder.decode(node, like)
-    tensors = {name: _real(tensor) for name, tensor in decoder.tensors.items() if tensor.numel()}
-    if tensors:
-        with _plain_errors():
-            reader = dcp.HuggingFaceStorageReader(str(folder))
-            dcp.load(tensors, storage_reader=reader, no_dist=True)
+    paths = [folder / name for name in manifest["files"] if name.endswith(".safetensors")]
+    shards.read(paths, decoder.tensors)
     return state
 
 
@@ -120,41 +101,6 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _unshared(sharded: Tensor, addresses: set[int]) -> Tensor:
-    """Tied shards are stored under both names, and safetensors refuses memory that it has seen."""
-    address = local(sharded).untyped_storage().data_ptr()
-    is_repeat = address in addresses
-    addresses.add(address)
-    return sharded.clone() if is_repeat else sharded
-
-
-def _storable(tensor: Tensor) -> Tensor:
-    # safetensors takes only contiguous tensors that share no memory.
-    tensor = _real(tensor)
-    is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-    return (
-        tensor if is_whole else tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-    )
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """torch reports failures as a BaseException that wraps each rank's error."""
-    from torch.distributed.checkpoint import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except CheckpointException as wrapper:
-        error, _ = next(iter(wrapper.failures.values()))
-        raise raised_on_all_ranks(error) from None
 
 
 def _fingerprints(

@@ -15,11 +15,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.distributed.tensors import is_sharded
+from samestep.distributed.tensors import is_sharded, local
 from samestep.errors import CheckpointError
 
 _MAPPINGS: dict[str, type] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
 _SEQUENCES: dict[str, type] = {"$size": torch.Size, "$tuple": tuple, "$set": set}
+
+
+def as_tensor(value: Any) -> Tensor | None:
+    """A dense tensor on the memory of a tensor, a shard or an array, if there can be one."""
+    if isinstance(value, Tensor):
+        return local(value.detach()) if value.layout == torch.strided else None
+    if not (isinstance(value, np.ndarray) and _is_plain(value.dtype) and value.dtype.isnative):
+        return None
+    is_regular = all(stride >= 0 and stride % value.itemsize == 0 for stride in value.strides)
+    return torch.from_numpy(value) if is_regular and value.flags.writeable else None
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" and dtype.type not in (np.longdouble, np.clongdouble)
+
+
+def _unstorable(tensor: Tensor) -> str | None:
+    if tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        return "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else "meta"
+    if tensor.layout not in (torch.strided, torch.sparse_coo):
+        return str(tensor.layout)
+    if tensor.dtype == torch.bits16:
+        return str(tensor.dtype)
+    # A wrapper subclass keeps its values in other tensors.
+    is_hollow = not tensor.is_sparse and local(tensor).numel() and not local(tensor).data_ptr()
+    return type(local(tensor)).__name__ if is_hollow else None
 
 
 class Encoder:
@@ -30,9 +56,11 @@ class Encoder:
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             return self._tensor(value.detach(), path)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-            return {"$array": self._tensor(torch.from_numpy(np.array(value)), path)}
-        if isinstance(value, np.bool_ | np.integer | np.floating):
+        if isinstance(value, np.ndarray) and _is_plain(value.dtype):
+            if (tensor := as_tensor(value)) is None:
+                tensor = torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
+            return {"$array": self._tensor(tensor, path)}
+        if isinstance(value, np.bool_ | np.integer | np.floating) and _is_plain(value.dtype):
             return {"$scalar": [value.dtype.name, self.encode(value.item(), path)]}
         if type(value) is float and not math.isfinite(value):
             return {"$float": repr(value)}
@@ -65,6 +93,11 @@ class Encoder:
         return {tag: [[self.encode(name, path), item] for name, item in items]}
 
     def _tensor(self, tensor: Tensor, path: str) -> dict[str, Any]:
+        if kind := _unstorable(tensor):
+            raise CheckpointError(
+                f"`{path}` is a {kind} tensor, which a checkpoint cannot hold. Let `state_dict` "
+                "return its values in plain tensors."
+            )
         if tensor.is_sparse:
             tensor = tensor.coalesce()
             parts = self.encode([tensor.indices(), tensor.values()], path)
@@ -78,6 +111,8 @@ class Encoder:
                 tensor.dtype,
                 tensor.shape,
                 tensor.stride(),
+                tensor.is_conj(),
+                tensor.is_neg(),
             )
         if identity not in self._names:
             while path in self.tensors:
@@ -111,7 +146,7 @@ class Decoder:
             return _SEQUENCES[tag](self.decode(content, like))
         match tag:
             case "$tensor":
-                return self._tensor(content, _dtype(node["dtype"]), node["shape"], like)
+                return self._tensor(content, dtype_named(node["dtype"]), node["shape"], like)
             case "$array":
                 return self.decode(content).numpy()
             case "$sparse":
@@ -127,7 +162,7 @@ class Decoder:
             case "$bytes":
                 return base64.b64decode(content)
             case "$dtype":
-                return _dtype(content)
+                return dtype_named(content)
             case "$device":
                 return torch.device(content)
             case "$path":
@@ -150,8 +185,17 @@ def _child(like: Any, name: Any) -> Any:
         return None
 
 
-def _dtype(name: str) -> torch.dtype:
+def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         raise CheckpointError(f"The checkpoint holds a tensor of the unknown type {name!r}.")
     return dtype
+
+
+def copied(state: Any) -> Any:
+    """A copy of `state`, as a save and a load would give it."""
+    encoder, decoder = Encoder(), Decoder()
+    copy = decoder.decode(encoder.encode(state, ""), state)
+    for name, tensor in decoder.tensors.items():
+        tensor.copy_(encoder.tensors[name])
+    return copy

@@ -1,0 +1,112 @@
+"""A checkpoint's tensors, as safetensors files that torch's distributed checkpoints can read too.
+
+torch's own writer holds two more copies of all that it writes, and its reader knows fewer types.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from samestep.distributed.communicator import Communicator
+from samestep.distributed.tensors import is_sharded, local
+
+_PLACES = "DCP_SHARDING_INFO"
+# The other types of one byte are stored as plain bytes.
+_KNOWN_BYTES = (torch.bool, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+_LEAST_FILE_BYTES = 4 << 20
+
+
+def write(folder: Path, tensors: Mapping[str, Tensor], comm: Communicator) -> None:
+    """Write this rank's part. A file is ended once it needs as many copied bytes as one tensor."""
+    own = {name: tensor for name, tensor in tensors.items() if _is_writer(tensor, comm.rank)}
+    groups = list(_groups({name: local(tensor) for name, tensor in own.items()}))
+    for number, group in enumerate(groups, 1):
+        file = f"shard-{comm.rank + 1:05d}-model-{number:05d}-of-{len(groups):05d}.safetensors"
+        _write_file(folder / file, {name: own[name] for name in group}, group)
+
+
+def read(paths: Iterable[Path], tensors: Mapping[str, Tensor]) -> None:
+    """Fill `tensors`. The files are mapped, so a rank reads only what its own shards hold."""
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            places = json.loads(file.metadata()[_PLACES])
+            for name in places.keys() & tensors.keys():
+                source, target = _as_stored(file.get_tensor(name)), _as_stored(local(tensors[name]))
+                starts = zip(places[name]["saved_offsets"], _offsets(tensors[name]), strict=False)
+                for axis, (theirs, ours) in enumerate(starts):
+                    start = max(theirs, ours)
+                    stop = min(theirs + source.shape[axis], ours + target.shape[axis])
+                    if stop <= start:
+                        break
+                    source = source.narrow(axis, start - theirs, stop - start)
+                    target = target.narrow(axis, start - ours, stop - start)
+                else:
+                    target.copy_(source)
+
+
+def _is_writer(tensor: Any, rank: int) -> bool:
+    if not local(tensor).numel():
+        return False
+    if not is_sharded(tensor):
+        return rank == 0
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+    return not any(placement.is_replicate() and index for placement, index in places)
+
+
+def _offsets(tensor: Any) -> list[int]:
+    """Where this rank's part begins in the whole tensor."""
+    if not is_sharded(tensor):
+        return [0] * (tensor.ndim + tensor.is_complex())
+    [chunk] = tensor.__create_chunk_list__()
+    return [*chunk.offsets, *[0] * tensor.is_complex()]
+
+
+def _groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, bool]]:
+    """The names in each file, and whether each tensor must be copied."""
+    limit = max([_LEAST_FILE_BYTES, *(tensor.nbytes for tensor in tensors.values())])
+    group: dict[str, bool] = {}
+    copied, storages = 0, set()
+    for name, tensor in tensors.items():
+        # safetensors takes only contiguous tensors that share no memory.
+        storage = tensor.untyped_storage().data_ptr()
+        is_lazy = tensor.is_conj() or tensor.is_neg()
+        copies = is_lazy or storage in storages or not (tensor.is_cpu and tensor.is_contiguous())
+        storages.add(storage)
+        if copies and copied + tensor.nbytes > limit:
+            yield group
+            group, copied = {}, 0
+        group[name] = copies
+        copied += copies * tensor.nbytes
+    if group:
+        yield group
+
+
+def _write_file(path: Path, tensors: Mapping[str, Tensor], copies: Mapping[str, bool]) -> None:
+    stored = {
+        name: _as_stored(
+            local(tensor).to("cpu", memory_format=torch.contiguous_format, copy=copies[name])
+        )
+        for name, tensor in tensors.items()
+    }
+    places = {name: {"saved_offsets": _offsets(tensor)} for name, tensor in tensors.items()}
+    try:
+        save_file(stored, path, {_PLACES: json.dumps(places), "DCP_VERSION": "1.0", "format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read.
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    is_unknown = tensor.itemsize == 1 and tensor.dtype not in _KNOWN_BYTES
+    return tensor.view(torch.uint8) if is_unknown else tensor
