@@ -7,7 +7,11 @@ from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
 
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP", "SIGQUIT", "SIGUSR2")
+    if hasattr(signal, name)
+]
 """How a launcher, a scheduler or a person asks a job to stop."""
 
 _ON_ALL_RANKS = "_samestep_on_all_ranks"

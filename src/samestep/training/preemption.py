@@ -2,13 +2,15 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from samestep.distributed.communicator import Communicator
-from samestep.errors import STOP_SIGNALS, raised_on_all_ranks
+from samestep.distributed.signals import discard_dead_output, unclaimed_stop_signals
+from samestep.errors import raised_on_all_ranks
 
 
 @contextmanager
@@ -17,12 +19,14 @@ def stop_requests(comm: Communicator) -> Iterator[None]:
         if number == signal.SIGINT and comm.own_signal == signal.SIGINT:
             raise KeyboardInterrupt
         comm.own_signal = number
+        discard_dead_output()
         if number == signal.SIGINT and comm.rank == 0:
             with suppress(OSError):  # Not print, which the signal may have interrupted.
                 os.write(2, b"\nsamestep: saving after this step; Ctrl-C again stops at once\n")
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if in_main_thread}
+    numbers = unclaimed_stop_signals("SIGTERM", "SIGINT", "SIGUSR1") if in_main_thread else []
+    previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield
     finally:
@@ -31,9 +35,12 @@ def stop_requests(comm: Communicator) -> Iterator[None]:
         comm.own_signal = comm.agreed_signal = 0
 
 
-def stop(number: int) -> BaseException:
-    """What ends a process as the signal would have, and passes `except Exception`."""
-    error: BaseException = (
-        KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-    )
-    return raised_on_all_ranks(error)
+def stop(number: int) -> NoReturn:
+    """End the process as the signal would have, past any `except Exception`."""
+    if number == signal.SIGINT:
+        raise raised_on_all_ranks(KeyboardInterrupt())
+    try:
+        sys.exit(128 + number)  # W&B takes a run's status from this call, not from the exception.
+    except SystemExit as ending:
+        raised_on_all_ranks(ending)
+        raise

@@ -16,6 +16,7 @@ from typing import Any, TextIO
 
 from samestep.distributed.launch.messages import Kind, Outcome
 from samestep.distributed.launch.relay import Relay
+from samestep.distributed.signals import discard_dead_output, unclaimed_stop_signals
 from samestep.errors import warn
 
 # Seconds until SIGTERM. Once the cause of a failure is known, the others get a moment to notice.
@@ -119,6 +120,7 @@ def _watch(ranks: list[Rank], signals: list[int]) -> None:
             passed_on = True
             for rank in running:
                 rank.signal(signals[0])
+            discard_dead_output()
             print("Stopping the processes. Interrupt again to kill them.", file=sys.stderr)
         now = time.monotonic()
         deadline = min(deadline, now + _time_left(ranks, interrupted=bool(signals)))
@@ -159,11 +161,7 @@ def _caught_signals() -> Iterator[list[int]]:
     caught: list[int] = []
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            numbers = [signal.SIGINT, signal.SIGTERM]
-            # Slurm's warning of a time limit, unless the caller has a use of its own for it.
-            if signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
-                numbers.append(signal.SIGUSR1)
-            for number in numbers:
+            for number in unclaimed_stop_signals("SIGINT", "SIGTERM"):
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     previous = signal.signal(number, lambda number, _: caught.append(number))
                     stack.callback(signal.signal, number, previous)
