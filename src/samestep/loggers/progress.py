@@ -4,18 +4,28 @@ import math
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress_bar import ProgressBar
+from rich.segment import Segment, Segments
+
+from samestep.loggers.status_line import StatusLine
 
 _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_LINES = 10.0
 _REPORTS_AVERAGED = 50
+_BAR_WIDTH = 20
 
 
 def say(message: str) -> None:
-    print(f"samestep: {message}", file=sys.stderr, flush=True)
+    _print(f"samestep: {message}")
+
+
+def _print(line: str) -> None:
+    with suppress(OSError):  # The terminal may close before the signal to stop arrives.
+        print(line, file=sys.stderr, flush=True)
 
 
 class ProgressDisplay:
@@ -26,21 +36,12 @@ class ProgressDisplay:
         self._latest: tuple[int, float] | None = None
         self._history = deque([(time.monotonic(), finished_steps, 0)], _REPORTS_AVERAGED)
         self._due = 0.0
-        self._bar: Progress | None = None
-        console = Console(stderr=True, force_jupyter=False)
-        # rich takes a notebook for a terminal, but its cursor codes show there as junk.
-        if sys.stderr.isatty() and not console.is_dumb_terminal:
-            # No drawing thread: loader workers fork, and could inherit a lock that it held.
-            self._bar = Progress(
-                BarColumn(bar_width=20),
-                TextColumn("{task.description}"),
-                console=console,
-                auto_refresh=False,
-                redirect_stdout=sys.stdout.isatty(),
-            )
-            label = f"step {finished_steps}/{total_steps}"
-            self._task = self._bar.add_task(label, total=total_steps, completed=finished_steps)
-            self._bar.start()
+        self._console = Console(stderr=True, force_jupyter=False)
+        self._bar: StatusLine | None = None
+        # rich takes a notebook for a terminal, but cursor codes show there as junk.
+        if sys.stderr.isatty() and not self._console.is_dumb_terminal:
+            self._bar = StatusLine()
+            self._bar.show(self._rendered(finished_steps, f"step {finished_steps}/{total_steps}"))
 
     def advance(self, step: int, loss: float, amount: int) -> None:
         """Note a finished step of `amount` samples or tokens."""
@@ -52,7 +53,7 @@ class ProgressDisplay:
     def close(self) -> None:
         self._show()
         if self._bar:
-            self._bar.stop()
+            self._bar.close()
 
     def _show(self) -> None:
         if self._latest is None:
@@ -70,7 +71,17 @@ class ProgressDisplay:
             f"{speed:,.{0 if speed >= 100 else 2}f} {self._unit}/s  {left} left"
         )
         if self._bar:
-            self._bar.update(self._task, completed=step, description=text, refresh=True)
+            self._bar.show(self._rendered(step, text))
         else:
-            print(text, file=sys.stderr, flush=True)
+            _print(text)
         self._due = now + (_SECONDS_BETWEEN_DRAWS if self._bar else _SECONDS_BETWEEN_LINES)
+
+    def _rendered(self, step: int, text: str) -> str:
+        console = self._console
+        bar = console.render(ProgressBar(self._total, step, width=_BAR_WIDTH))
+        line = [*Segment.adjust_line_length(list(bar), _BAR_WIDTH), Segment(f" {text}")]
+        # A line that wrapped could not be erased.
+        line = Segment.adjust_line_length(line, console.width - 1, pad=False)
+        with suppress(OSError), console.capture() as captured:
+            console.print(Segments(line), end="")
+        return captured.get()
