@@ -119,12 +119,9 @@ def test_the_users_wandb_run_keeps_replayed_steps_and_its_own_charts(tmp_path, w
 
 
 def test_our_wandb_run_is_marked_failed_when_training_fails(tmp_path, wandb):
-    trackers = Trackers("wandb", tmp_path)
-    trackers.start(1)
-    try:
+    plan = ss.Plan(len(DATA), **PLAN)
+    with pytest.raises(KeyError), ss.Run(plan, DATA, directory=tmp_path, loggers="wandb"):
         raise KeyError
-    except KeyError:
-        trackers.close()
     [file] = wandb_files(tmp_path)
     assert [r.exit.exit_code for r in wandb_records(file) if r.HasField("exit")] == [1]
 

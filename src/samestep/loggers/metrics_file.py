@@ -3,14 +3,16 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+_NAME = "metrics.jsonl"
 
 
 class MetricsFile:
     def __init__(self, directory: Path, finished_steps: int) -> None:
         """Open the file, first moving the rows of steps that will be redone to a side file."""
-        self._path = directory / "metrics.jsonl"
+        self._path = directory / _NAME
         self._rewind(finished_steps)
         self._file = self._path.open("a", encoding="utf-8", newline="\n")
 
@@ -21,7 +23,6 @@ class MetricsFile:
         self._file.flush()
 
     def sync(self) -> None:
-        """Put the rows on disk, so that no checkpoint is ever ahead of them."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -46,6 +47,15 @@ class MetricsFile:
             file.seek(max(end - 1, 0))
             if end and file.read(1) != b"\n":
                 file.write(b"\n")
+
+
+def rows_from(directory: Path, first_step: int) -> Iterator[tuple[int, dict[str, float]]]:
+    """Each row's step and values."""
+    with (directory / _NAME).open("rb") as file:
+        for line in file:
+            if (step := _step_of(line)) is not None and step >= first_step:
+                row = json.loads(line).items()
+                yield step, {k: math.nan if v is None else v for k, v in row if k != "step"}
 
 
 def _step_of(line: bytes) -> int | None:

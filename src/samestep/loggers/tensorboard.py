@@ -33,6 +33,9 @@ class TensorBoard:
         for name, value in values.items():
             self._writer.add_scalar(name, value, global_step=step)
 
+    def flush(self) -> None:
+        self._writer.flush()
+
     def close(self) -> None:
         if self._folder is None:
             self._writer.flush()

@@ -20,7 +20,7 @@ _ACCEPTED = (
 
 
 class Logger(Protocol):
-    """A tracker. It may also have `start(first_step)` and `close()`."""
+    """A tracker. It may also have `start(first_step)`, `flush()` and `close()`."""
 
     def log(self, step: int, values: Mapping[str, float], /) -> object: ...
 
@@ -51,19 +51,33 @@ class Trackers:
             try:
                 logger.log(step, dict(values))
             except Exception as error:
-                if id(logger) not in self._warned:
-                    self._warned.add(id(logger))
-                    sequel = "Training goes on, and later steps are sent with no more warnings."
-                    _report(logger, f"at step {step}", error, sequel)
+                self._report_once(logger, f"at step {step}", error)
 
-    def close(self) -> None:
+    def flush(self) -> None:
+        for logger in self._started:
+            try:
+                if callable(flush := getattr(logger, "flush", None)):
+                    flush()
+            except Exception as error:
+                self._report_once(logger, "to flush", error)
+
+    def close(self, ending: BaseException | None = None) -> None:
+        """`ending` is what cut the run short, if anything did."""
         while self._started:
             logger = self._started.pop(0)
             try:
-                if callable(close := getattr(logger, "close", None)):
+                if isinstance(logger, WeightsAndBiases):
+                    logger.close(ending)
+                elif callable(close := getattr(logger, "close", None)):
                     close()
             except Exception as error:
                 _report(logger, "to close", error, "It may lack the last steps.")
+
+    def _report_once(self, logger: Logger, when: str, error: Exception) -> None:
+        if id(logger) not in self._warned:
+            self._warned.add(id(logger))
+            sequel = "Training goes on, and later steps are sent with no more warnings."
+            _report(logger, when, error, sequel)
 
 
 def _report(logger: Logger, when: str, error: Exception, sequel: str) -> None:
