@@ -39,6 +39,7 @@ SIGNATURES = {
     "Step.update": "self, learner, loss, *, counts=None",
     "Step.log": "self, **groups",
     "Step.save": "self, name=None",
+    "Step.finish": "self",
     "evaluate": "model, dataset, fn, *, micro_batch=None, micro_tokens=None, lengths=None, "
     "collate=None",
     "backward": "model, micro_batches, loss, *, scaler=None, counts=None",

@@ -186,6 +186,7 @@ def wider():
         ),
         ({}, {"schedule": cosine}, r"schedulers were \[\], now"),
         ({}, {"optimizer": reference.sgd}, r"were \['AdamW'\], now \['SGD'\]"),
+        ({}, {"optimizer": lambda m: torch.optim.AdamW(m.parameters(), 0.5)}, "lr was 0.001, now"),
         ({}, {"optimizer": lambda m: adamw(m.out)}, "other parameters"),
         ({}, {"model": wider()}, r"`out.bias` is only in.*had shape \(4, 7\), now \(9, 7\)"),
         ({}, {"model": reference.tagger().float()}, "was torch.float64, now torch.float32"),
@@ -198,14 +199,6 @@ def test_another_experiment_is_refused_with_what_differs(tmp_path, before, after
     with pytest.raises(ss.SamestepError, match=f"(?s){message}.*load_weights"):
         train(tmp_path, **{"plan": plan()} | after)
     assert snapshot(tmp_path) == files
-
-
-def test_a_changed_learning_rate_is_not_silently_ignored(tmp_path):
-    train(tmp_path, stop_after=2)
-    with pytest.warns(ss.SamestepWarning, match="lr was 0.001, now 0.5"):
-        train(
-            tmp_path, optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.5, eps=1e-3)
-        )
 
 
 def test_metrics_are_rewound_and_the_cut_rows_are_kept_aside(tmp_path):
@@ -245,8 +238,7 @@ def test_freezing_unfreezing_modes_and_added_groups_are_resumed(tmp_path):
     assert not torch.equal(hidden[0], hidden[1])
     assert torch.equal(hidden[1], hidden[-1])
     train_in_stages(tmp_path, stop_after=5)
-    with pytest.warns(ss.SamestepWarning, match="`embedding.weight` was not frozen"):
-        resumed, _ = train_in_stages(tmp_path)
+    resumed, _ = train_in_stages(tmp_path)
     assert_close(resumed.state_dict(), unbroken.state_dict(), tolerance=0)
     assert (resumed.training, resumed.hidden.training) == (True, False)
 

@@ -9,13 +9,19 @@ from samestep.modules.wrappers import plain_name
 Flags = Mapping[str, list[str]]
 
 
-def module_flags(model: nn.Module) -> dict[str, list[str]]:
-    parameters = {plain_name(model, name): p for name, p in model.named_parameters()}
+def trained(model: nn.Module) -> dict[str, bool]:
+    return {plain_name(model, name): p.requires_grad for name, p in model.named_parameters()}
+
+
+def modes(model: nn.Module) -> dict[str, bool]:
     # A wrapper has the plain name of what it wraps, which comes later and so has the say.
-    modules = {plain_name(model, name): module for name, module in model.named_modules()}
+    return {plain_name(model, name): module.training for name, module in model.named_modules()}
+
+
+def module_flags(model: nn.Module) -> dict[str, list[str]]:
     return {
-        "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
-        "in_eval_mode": [name for name, module in modules.items() if not module.training],
+        "frozen": [name for name, is_trained in trained(model).items() if not is_trained],
+        "in_eval_mode": [name for name, is_training in modes(model).items() if not is_training],
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from samestep.arguments import whole_number
-from samestep.checkpoint import files
+from samestep.checkpoint import files, pending
 from samestep.checkpoint.store import (
     Checkpoint,
     CheckpointStore,
@@ -17,8 +17,9 @@ from samestep.checkpoint.store import (
     numbered,
     open_checkpoint,
 )
+from samestep.checkpoint.structure import tied_differences
 from samestep.distributed.communicator import Communicator
-from samestep.distributed.tensors import is_sharded
+from samestep.distributed.tensors import is_sharded, local
 from samestep.errors import CheckpointError, InputError
 from samestep.modules.wrappers import Modules, plain_name
 
@@ -76,38 +77,69 @@ def load_weights(
         key: The entry of the run's `state`. By default its only learner, or only module.
         checkpoint: A step number or a name. By default the newest.
     """
-    folder, manifest = _find(Path(directory).expanduser(), checkpoint)
-    kinds = {name: entry["kind"] for name, entry in manifest["state"].items()}
-    if key is None:
-        learners = [name for name, kind in kinds.items() if kind == "learner"]
-        choices = learners or [name for name, kind in kinds.items() if kind == "module"]
-        key = choices[0] if len(choices) == 1 else None
-    if key is None or key not in kinds:
-        raise InputError(f"{folder} holds {list(kinds)}. Pass one of them as `key`.")
-    node = files.read_tree(folder)[key]
-    node = node if kinds[key] == "object" else node["model"]
-    if "n_averaged" in node and "n_averaged" not in module_state(model):
-        # An AveragedModel's weights, wanted in the model that it averaged.
-        node = {k.removeprefix("module."): v for k, v in node.items() if k != "n_averaged"}
-    saved = files.load(folder, manifest, node, shards_of(model))
-    if differences := module_differences(model, saved, dtypes=False):
+    path = Path(directory).expanduser()
+    if checkpoint is not None and not isinstance(checkpoint, str):
+        checkpoint = numbered(whole_number("checkpoint", checkpoint))
+    if unwritten := pending.find(path, checkpoint):
+        key = _entry(unwritten.kinds, key, path)
+        saved = _weights_in(unwritten.dump(key), unwritten.kinds[key], model)
+        if _are_the_same(saved, module_state(model)):
+            return
+        if shards_of(model) or any(map(is_sharded, saved.values())):
+            raise CheckpointError(
+                "This step's checkpoint is not written until the step ends, and FSDP2's shards can "
+                "only be loaded from its files. Call `load_weights` in the next step, or below "
+                "the `with` block."
+            )
+    else:
+        path, manifest = _find(path, checkpoint)
+        kinds = {name: entry["kind"] for name, entry in manifest["state"].items()}
+        key = _entry(kinds, key, path)
+        node = _weights_in(files.read_tree(path)[key], kinds[key], model)
+        saved = files.load(path, manifest, node, shards_of(model))
+    differences = module_differences(model, saved, dtypes=False)
+    if differences := differences or tied_differences([(model, saved)]):
         raise CheckpointError(
-            f'The model does not match "{key}" in {folder}:{bullet_list(differences)}'
+            f'The model does not match "{key}" in {path}:{bullet_list(differences)}'
             "Build the model as it was built for training."
         )
     load_module_state(model, saved)
 
 
-def _find(directory: Path, wanted: int | str | None) -> Checkpoint:
+def _entry(kinds: Mapping[str, str], key: str | None, path: Path) -> str:
+    if key is None:
+        learners = [name for name, kind in kinds.items() if kind == "learner"]
+        choices = learners or [name for name, kind in kinds.items() if kind == "module"]
+        key = choices[0] if len(choices) == 1 else None
+    if key is None or key not in kinds:
+        raise InputError(f"{path} holds {list(kinds)}. Pass one of them as `key`.")
+    return key
+
+
+def _weights_in(entry: Any, kind: str, model: nn.Module) -> Any:
+    found = entry if kind == "object" else entry["model"]
+    if "n_averaged" in found and "n_averaged" not in module_state(model):
+        # An AveragedModel's weights, wanted in the model that it averaged.
+        return {k.removeprefix("module."): v for k, v in found.items() if k != "n_averaged"}
+    return found
+
+
+def _are_the_same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    def addresses(state: Mapping[str, Any]) -> dict[str, int]:
+        return {k: local(v).data_ptr() for k, v in state.items() if isinstance(v, Tensor)}
+
+    return addresses(first) == addresses(second)
+
+
+def _find(directory: Path, name: str | None) -> Checkpoint:
     alone = Communicator()
     store = CheckpointStore(directory, alone)
-    if wanted is None and not is_checkpoint(directory):
+    if name is None and not is_checkpoint(directory):
         if newest := store.newest():
             return newest
         raise CheckpointError(f"There is no checkpoint in {directory}. Pass a run's `directory`.")
     folder = directory
-    if wanted is not None:
-        name = wanted if isinstance(wanted, str) else numbered(whole_number("checkpoint", wanted))
+    if name is not None:
         folder = store.locate(name)
         if not is_checkpoint(folder):
             raise CheckpointError(f"{directory} has no checkpoint {name}, only {store.names()}.")

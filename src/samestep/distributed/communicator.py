@@ -36,8 +36,9 @@ _FAILURE_KEY = "samestep/failure"
 _FAILURE_PATIENCE = timedelta(seconds=5)
 _WARN_AFTER = timedelta(seconds=120)
 _EVERY_RANK = (
-    "`update`, `evaluate`, `backward` and `save` must be called on every rank, in the same order. "
-    "Move the call out of any `if is_main():`, and guard only what prints or writes."
+    "`update`, `evaluate`, `backward`, `save` and `finish` must be called on every rank, in the "
+    "same order. Move the call out of any `if is_main():`, and guard only what prints or "
+    "writes."
 )
 
 
@@ -49,7 +50,6 @@ class Communicator:
         """A CPU group of our own, which the user's and FSDP's collectives cannot disturb."""
         self.rank = 0 if control is None else control.rank()
         self.size = 1 if control is None else control.size()
-        self.exchanges = 0
         self.own_signal = 0
         """A request to stop, as a number. The next exchange agrees on the ranks' largest."""
         self.agreed_signal = 0
@@ -70,7 +70,6 @@ class Communicator:
 
     def exchange(self, tag: str, payload: T) -> list[T]:
         """Every rank's payload, by rank. `tag` says what this rank is doing."""
-        self.exchanges += 1
         if self.control is None:
             self.agreed_signal = self.own_signal
             return [payload]

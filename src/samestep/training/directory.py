@@ -1,29 +1,38 @@
 """A run's directory: its lock, what goes into a checkpoint, and whether one can be continued."""
 
-import socket
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from samestep import arguments
-from samestep.checkpoint import files
+from samestep.checkpoint import files, pending
+from samestep.checkpoint.sharing import Borrowed
 from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
-from samestep.checkpoint.tree import Encoder
+from samestep.checkpoint.structure import tied_differences
+from samestep.checkpoint.tree import Encoder, copied
 from samestep.checkpoint.weights import bullet_list
 from samestep.data.plan import PlanSpec, StepSamples, digest, membership
 from samestep.distributed.communicator import Communicator
-from samestep.errors import CheckpointError, warn
+from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+from samestep.training.beginning import Beginning
 from samestep.training.state import State
+from samestep.training.step import StepRecord
 
 # After a restart, the processes of the attempt before may still be ending.
 _SECONDS_FOR_LOCK = 3.0
 # Network file systems show another machine's files late.
 _SECONDS_FOR_SHARING = 60.0
+
+
+class Position(NamedTuple):
+    step: int
+    """The last step that has ended."""
+    is_finished: bool
 
 
 class RunDirectory:
@@ -47,8 +56,9 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the directory for this run alone. Every rank must enter."""
-        for name, entry in self._state.dump().items():
-            Encoder().encode(entry, name)  # What cannot be saved should fail before training.
+        self.require_savable()
+        self._beginning = Beginning(self._state.entries, self.path)
+        self._borrowed = Borrowed(self._state.dicts())
         with ExitStack() as stack:
             if self._comm.rank == 0:
                 self._lock(stack)
@@ -72,11 +82,12 @@ class RunDirectory:
             ) from error
 
     def _require_shared(self) -> None:
-        places = self._comm.exchange("opening the directory", (socket.gethostname(), self.path))
-        if len(set(places)) == 1:
+        # Even equal host names and paths prove nothing: containers have disks of their own.
+        if self._comm.size == 1:
             return
+        paths = self._comm.exchange("opening the directory", self.path)
         name = self._comm.from_main("marking the directory", self._leave_mark)
-        is_local = places[self._comm.rank][0] == places[0][0]
+        is_local = self._comm.memory is not None
         deadline = time.monotonic() + (0 if is_local else _SECONDS_FOR_SHARING)
         while not (self.path / name).exists() and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -85,62 +96,127 @@ class RunDirectory:
             (self.path / name).unlink()
         if not all(sees):
             rank = sees.index(False)
-            raise CheckpointError(
-                f"Rank {rank}'s {places[rank][1]} is not rank 0's {places[0][1]}, so checkpoints "
-                "would be incomplete. Give all ranks one `directory`, on a shared file system."
+            problem = (
+                f"Rank {rank} does not find in {paths[rank]} what rank 0 wrote to {paths[0]}, so "
+                "checkpoints would be incomplete."
             )
+            fix = "Give all ranks one `directory`, on a shared file system."
+            raise raised_on_all_ranks(CheckpointError(f"{problem} {fix}"))
 
     def _leave_mark(self) -> str:
         mark = self.path / f".seen-{uuid.uuid4().hex}"
         mark.touch()
         return mark.name
 
-    def resume(self) -> int:
-        """Load the newest whole checkpoint, if any, and return its step. Every rank must call."""
+    def resume(self) -> Position:
+        """Load the newest whole checkpoint, if any. Every rank must call."""
         checkpoint = self._store.newest()
         if checkpoint is None:
-            return 0
+            return Position(0, False)
         folder, manifest = checkpoint
-        entries = self._state.entries
-        old, new = (
-            {n: e["kind"] for n, e in f["state"].items()} for f in (manifest, self._facts())
-        )
+        step, facts, entries = int(manifest["step"]), manifest["state"], self._state.entries
+        old, new = {name: each["kind"] for name, each in facts.items()}, self._kinds()
         if old != new:
             self._refuse(checkpoint, [f"`state` held {old}, now {new}"])
+        position = Position(step, manifest.get("finished", False) or step == self._plan.steps)
         tree = files.read_tree(folder)
         for name, entry in entries.items():
-            entry.prepare(manifest["state"][name], tree[name])
+            entry.prepare(facts[name], tree[name])
         templates = {name: entry.template() for name, entry in entries.items()}
         saved = files.load(folder, manifest, tree, templates)
         found = self._plan_differences(manifest)
         for name, entry in entries.items():
-            lines = entry.differences(manifest["state"][name], saved[name])
+            lines = entry.differences(facts[name], saved[name])
+            lines += self._beginning.differences(name, facts[name])
+            if position.is_finished and "update" in facts[name]:
+                # These would apply from the next update on, but there is none.
+                lines += arguments.differences(facts[name]["update"], entry.facts()["update"], "")
             found += [f'"{name}": {line}' for line in lines]
-        if found:
+        if found := found or tied_differences(self._state.models_with(saved)):
             self._refuse(checkpoint, found)
-        if self._comm.rank == 0 and manifest["step"] < self._plan.steps:
+        if self._comm.rank == 0 and not position.is_finished:
             self._warn_of_changes(manifest, saved)
-        for name, entry in entries.items():
-            entry.restore(saved[name])
-        return int(manifest["step"])
+        self._restore(checkpoint, saved)
+        self._beginning.go_on_from(facts)
+        return position
 
-    def save(self, step: int, names: list[str | None], audits: Mapping[str, str]) -> None:
-        """Every rank must call."""
+    def _restore(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
+        state, manifest = self._state, checkpoint.manifest
+        if not self._schedule_differences(manifest):
+            state.restore(saved, manifest.get("sharing"))
+            return
+        # A schedule may read the state, as one in tokens does, so it is asked again once loaded.
+        before = state.dump()
+        sharing, before = {"links": state.links(before), "borrowed": []}, copied(before)
+        state.restore(saved, manifest.get("sharing"))
+        if found := self._schedule_differences(manifest):
+            state.restore(before, sharing)
+            hint = "(a variable that the schedule reads and the loop changes must be in `state`)"
+            self._refuse(checkpoint, [*found[:3], hint])
+
+    def _schedule_differences(self, manifest: Mapping[str, Any]) -> list[str]:
+        return [
+            f'"{name}": {line}'
+            for name, entry in self._state.entries.items()
+            for line in entry.schedule_differences(manifest["state"][name])
+        ]
+
+    def leave(self) -> None:
+        self._beginning.leave()
+
+    def require_savable(self) -> None:
+        for name, entry in self._state.dump().items():
+            Encoder().encode(entry, name)
+
+    def save(
+        self, step: int, names: Iterable[str | None], audits: Mapping[str, str], *, for_good: bool
+    ) -> None:
+        """Every rank must call. `for_good` marks a run that no longer plan is to continue."""
         state = self._state.dump()
-        facts = {"step": step, **self._facts(step), "audit": dict(audits)}
+        facts = {
+            "step": step,
+            "finished": for_good,
+            **self._facts(step),
+            "sharing": {
+                "links": self._state.links(state),
+                "borrowed": self._borrowed.paths(self._state.dicts()),
+            },
+            "audit": dict(audits),
+        }
         # Named ones first: a resume from the numbered one would never write them.
         for name in sorted(names, key=lambda name: name is None):
             self._store.save(name or numbered(step), state, facts)
         if self._keep and self._comm.rank == 0:
             self._store.prune(self._keep, step)
 
-    def _facts(self, step: int = 1) -> dict[str, Any]:
+    def unwritten(self, step: StepRecord | None, name: str | None) -> pending.Pending | None:
+        """The checkpoint of that name, or the newest, if the open step has asked for it."""
+        if step is None:
+            return None
+        asked = {each or numbered(step.number): at for each, at in step.saves.items()}
+        if not asked or (name is not None and name not in asked):
+            return None
+        if self._state.versions() not in (asked.values() if name is None else [asked[name]]):
+            raise CheckpointError(
+                f"Step {step.number} has changed the weights since its `save`, and a checkpoint "
+                "holds those at the end of its step, so there is none to load yet. Call "
+                "`load_weights` in the next step, or below the `with` block."
+            )
+        return pending.Pending(self._kinds(), lambda key: self._state.entries[key].dump())
+
+    def _kinds(self) -> dict[str, str]:
+        return {name: entry.kind for name, entry in self._state.entries.items()}
+
+    def _facts(self, step: int) -> dict[str, Any]:
         plan = membership(self._plan) | {"steps": self._plan.steps, "last": self._digest(step)}
         return {
             "plan": plan,
             "processes": self._comm.size,
             "bits": self._bits,
-            "state": {name: entry.facts() for name, entry in self._state.entries.items()},
+            "state": {
+                name: entry.facts() | {"began": self._beginning.facts[name]}
+                for name, entry in self._state.entries.items()
+            },
         }
 
     def _digest(self, step: int) -> str | None:
@@ -170,8 +246,8 @@ class RunDirectory:
     def _warn_of_changes(self, manifest: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
         overrides = [
             f'"{name}": {line}'
-            for name, entry in self._state.entries.items()
-            for line in entry.overrides(manifest["state"][name], saved[name])
+            for name in self._state.entries
+            for line in self._beginning.doubts(name, manifest["state"][name], saved[name])
         ]
         if overrides:
             warn(

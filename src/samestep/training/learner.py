@@ -1,7 +1,8 @@
 """A model with its optimizers and schedulers, and how one update is applied to them."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -9,12 +10,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from samestep import arguments
+from samestep.checkpoint.optimizers import load_optimizer_state
 from samestep.checkpoint.settings import optimizer_settings, scheduler_settings
 from samestep.distributed.tensors import held_by
 from samestep.engine.loss_scale import LossScale
 from samestep.engine.means import Expectations
 from samestep.errors import InputError
 from samestep.modules import compat
+from samestep.modules.wrappers import plain_name
 
 
 class Learner:
@@ -101,6 +104,46 @@ class LearnerRecord:
     def parameters(self) -> list[Tensor]:
         """Every parameter of the optimizers, in their order."""
         return [parameter for optimizer in self.optimizers for parameter in held_by(optimizer)]
+
+    def outsiders(self) -> list[Tensor]:
+        """Parameters that the optimizers train but the model does not hold: a temperature, say."""
+        own = set(map(id, self.model.parameters()))
+        return [parameter for parameter in self.parameters() if id(parameter) not in own]
+
+    def group_names(self) -> list[list[list[str]]]:
+        """The names of each optimizer's parameters, by group."""
+        names = {id(p): plain_name(self.model, name) for name, p in self.model.named_parameters()}
+        return [
+            [
+                [names.get(id(p), str(tuple(p.shape))) for p in group["params"]]
+                for group in optimizer.param_groups
+            ]
+            for optimizer in self.optimizers
+        ]
+
+    def dump(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the model."""
+        return {
+            "other_parameters": self.outsiders(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "optimizer_parameters": self.group_names(),
+            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
+            "updates": self.updates,
+            "loss_scale": asdict(self.loss_scale),
+            "count_per_unit": self.expected.count_per_unit,
+        }
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        for parameter, value in zip(self.outsiders(), saved["other_parameters"], strict=True):
+            parameter.detach().copy_(value)
+        # Schedulers first: some write to their optimizer as they load.
+        for scheduler, state in zip(self.schedulers, saved["schedulers"], strict=True):
+            scheduler.load_state_dict(state)
+        for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
+            load_optimizer_state(optimizer, state)
+        self.updates = saved["updates"]
+        self.loss_scale = LossScale(**saved["loss_scale"])
+        self.expected.count_per_unit = saved["count_per_unit"]
 
 
 def _as_list(given: Any) -> list[Any]:

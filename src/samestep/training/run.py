@@ -4,26 +4,26 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from types import MappingProxyType
+from types import MappingProxyType, TracebackType
 from typing import Any, Self
 
 from samestep.arguments import optional_whole_number, whole_number
+from samestep.checkpoint import pending
 from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError
-from samestep.loggers.metrics_file import MetricsFile
-from samestep.loggers.progress import ProgressDisplay, say
-from samestep.loggers.trackers import Trackers
+from samestep.loggers.progress import say
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.rng.generators import preserved
 from samestep.training import preemption
 from samestep.training.bitwise import refuse_unrepeatable, repeatable_kernels, what_bits_depend_on
 from samestep.training.directory import RunDirectory
+from samestep.training.outputs import Outputs
 from samestep.training.state import State
-from samestep.training.step import Step
+from samestep.training.step import Step, StepRecord
 from samestep.training.updates import Updates
 
 
@@ -87,15 +87,15 @@ class Run:
                 self._feed, comm, self._state, audits=bool(audit), accept=accept
             )
             self._directory = self._make_directory(directory, optional_whole_number("keep", keep))
-            self._trackers = Trackers(loggers, self._directory.path if self._directory else None)
+            path = self._directory.path if self._directory else None
+            self._outputs = Outputs(path, loggers, progress)
             self._require_agreement(bool(audit))
-        self._shows_progress = progress
         self._resources: ExitStack | None = None
         self._was_entered = False
-        self._metrics: MetricsFile | None = None
-        self._progress: ProgressDisplay | None = None
-        self._finished_steps = self._saved_step = self._exchanges_before_step = 0
-        self._open_step: Step | None = None
+        self._first_step = 1
+        self._finished_steps = self._saved_step = 0
+        self._is_finished = False
+        self._open_step: StepRecord | None = None
 
     @property
     def audits(self) -> Mapping[str, str]:
@@ -117,7 +117,9 @@ class Run:
         Every module of `state` is in eval mode meanwhile. The run's limits and `collate` are the
         defaults.
         """
-        label = f"`evaluate` in step {self._open_step.number}" if self._open_step else "`evaluate`"
+        label = "`evaluate`"
+        if step := self._open_step:
+            label, step.has_exchanged = f"`evaluate` in step {step.number}", True
         with self._comm.together(), ExitStack() as stack:
             if self._feed.layout.bitwise and self._resources is None:
                 stack.enter_context(repeatable_kernels())
@@ -135,12 +137,10 @@ class Run:
             if self._feed.layout.bitwise:
                 stack.enter_context(repeatable_kernels())
             if self._directory:
-                stack.enter_context(self._directory.locked())
-                self._finished_steps = self._saved_step = self._directory.resume()
-                stack.enter_context(preemption.stop_requests(self._comm))
-            self._state.copy_from_main(self._comm)
-            if self._comm.rank == 0:
-                self._open_outputs(stack)
+                self._resume(self._directory, stack)
+            self._state.copy_from_main(self._comm, resumed=self._finished_steps > 0)
+            if self._comm.rank == 0 and not self._is_finished:
+                self._outputs.open(stack, self._plan, self._finished_steps)
             self._comm.exchange("the start of the run", None)
             self._resources = stack.pop_all()
         return self
@@ -153,113 +153,108 @@ class Run:
             )
         return self._steps()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         assert self._resources is not None
         try:
-            with self._resources:
-                if error is not None:
-                    self._comm.announce(error)
-                    return
-                with self._comm.together():
-                    self._end_step()
-                    self._comm.exchange("the end of the run", None)
-                    self._stop_if_asked()
+            if error is not None:
+                self._comm.announce(error)
+                self._resources.__exit__(kind, error, traceback)
+                return
+            with self._resources, self._comm.together():
+                step = self._open_step
+                self._end_step()
+                self._comm.exchange("the end of the run", None)
+                self._stop_if_asked(step)
         finally:
             if self._open_step:
-                self._open_step._has_ended = True
+                self._open_step.has_ended = True
             self._resources = self._open_step = None
 
+    def _resume(self, directory: RunDirectory, stack: ExitStack) -> None:
+        stack.enter_context(directory.locked())
+        done, self._is_finished = directory.resume()
+        self._finished_steps, self._saved_step, self._first_step = done, done, done + 1
+        stack.callback(directory.leave)
+        stack.enter_context(
+            pending.offered(directory.path, lambda name: directory.unwritten(self._open_step, name))
+        )
+        stack.enter_context(preemption.stop_requests(self._comm))
+        if self._comm.rank == 0 and done:
+            path, total = directory.path, self._plan.steps
+            if self._is_finished:
+                steps = f"all {total} steps" if done == total else f"at step {done} of {total}"
+                say(f"{path} has already finished {steps}; its last state is loaded")
+            else:
+                say(f"resuming {path} after step {done} of {total}")
+
     def _steps(self) -> Iterator[Step]:
+        versions = self._state.versions if self._directory else None
         while True:
             with self._comm.together():
                 self._end_step()
-            if self._finished_steps == self._plan.steps:
+            if self._is_finished:
                 return
             number = self._finished_steps + 1
-            samples, is_last = self._feed.step(number).samples, number == self._plan.steps
-            step = Step(samples, is_last, bool(self._directory), self._updates.update)
+            step = StepRecord(self._feed.step(number).samples, number == self._plan.steps)
             self._open_step = step
-            self._exchanges_before_step = self._comm.exchanges
             self._updates.seed_body(number, 0)
             try:
-                yield step
+                yield Step(step, self._updates.update, versions)
             except GeneratorExit:
                 # A `break` looks like an exception from here, so the step is committed later.
-                step._at_break = (step._updates, self._versions())
+                step.at_break = (step.updates, self._state.versions())
                 raise
 
     def _end_step(self) -> None:
         step, self._open_step = self._open_step, None
         if step is None:
             return
-        step._has_ended = True
-        if step._at_break and not (step._updates or step._row or step._saves):
+        step.has_ended = True
+        if step.at_break and step.is_untouched:
             return  # The loop was left before it did anything, so the step is still to come.
-        if self._directory and step.is_last and None not in step._saves:
-            step._saves.append(None)
-        if step._saves or self._comm.exchanges == self._exchanges_before_step:
-            saves = f"`save` of {step._saves} in" if step._saves else "the end of"
-            self._comm.exchange(f"{saves} step {step.number}", None)
-        self._feed.release(step.number)
-        self._finished_steps = step.number
+        number, saves = step.number, list(step.saves)
+        if self._directory and step.is_last and None not in saves:
+            saves.append(None)
+        if saves or step.finishes or not step.has_exchanged:
+            doing = f"`save` of {saves} in" if saves else "the end of"
+            self._comm.exchange(f"{doing} step {number}{', with `finish`' * step.finishes}", None)
+        self._feed.release(number)
+        self._finished_steps, self._is_finished = number, step.is_last or step.finishes
         if self._comm.rank == 0:
-            self._report(step)
-        if step._saves:
-            self._refuse_changes_after_break(step)
-            self._save(step._saves)
-        self._stop_if_asked()
+            self._outputs.report(step)
+        if saves:
+            self._save(saves, step)
+        elif self._directory and number == self._first_step:
+            self._directory.require_savable()  # Optimizers and the loop have now filled it.
+        self._stop_if_asked(step)
 
-    def _report(self, step: Step) -> None:
-        if step._row:
-            if self._metrics:
-                self._metrics.write(step.number, step._row)
-            self._trackers.log(step.number, step._row)
-        if self._progress:
-            indices, lengths = step._samples.indices, step._samples.lengths
-            amount = len(indices) if lengths is None else int(lengths.sum())
-            self._progress.advance(step.number, step._loss, amount)
-
-    def _refuse_changes_after_break(self, step: Step) -> None:
-        updates, versions = step._at_break or (None, None)
-        if updates == step._updates and versions != self._versions():
-            raise InputError(
-                f"The weights were changed after `break`, so they are no longer those of step "
-                f"{step.number}, and were not saved. Move that code below the `with` block."
-            )
-
-    def _save(self, names: list[str | None]) -> None:
+    def _save(self, names: list[str | None], step: StepRecord | None) -> None:
         assert self._directory is not None
-        if self._metrics:
-            self._metrics.sync()
-        self._directory.save(self._finished_steps, names, self._updates.audits)
+        if step and step.at_break:
+            updates, versions = step.at_break
+            if updates == step.updates and versions != self._state.versions():
+                raise InputError(
+                    f"The weights were changed after `break`, so they are no longer those of step "
+                    f"{self._finished_steps}, and were not saved. Move that code below the `with` "
+                    "block."
+                )
+        self._outputs.flush()
+        for_good = step is not None and step.finishes
+        self._directory.save(self._finished_steps, names, self._updates.audits, for_good=for_good)
         self._saved_step = self._finished_steps
 
-    def _stop_if_asked(self) -> None:
+    def _stop_if_asked(self, step: StepRecord | None) -> None:
         if number := self._comm.agreed_signal:
             if self._saved_step < self._finished_steps:
-                self._save([None])
+                self._save([None], step)
             if self._comm.rank == 0:
                 say(f"stopped and saved at step {self._finished_steps}; run again to go on")
-            raise preemption.stop(number)
-
-    def _versions(self) -> list[int]:
-        return [parameter._version for parameter in self._state.parameters()]
-
-    def _open_outputs(self, stack: ExitStack) -> None:
-        done, total = self._finished_steps, self._plan.steps
-        if self._directory:
-            path = self._directory.path
-            if done == total:
-                say(f"{path} has already finished all {total} steps; its last state is loaded")
-                return
-            if done:
-                say(f"resuming {path} after step {done} of {total}")
-            self._metrics = stack.enter_context(closing(MetricsFile(path, done)))
-        self._trackers.start(done + 1)
-        stack.callback(self._trackers.close)
-        if self._shows_progress:
-            unit = "samples" if self._plan.lengths is None else "tokens"
-            self._progress = stack.enter_context(closing(ProgressDisplay(done, total, unit)))
+            preemption.stop(number)
 
     def _make_directory(self, directory: Any, keep: int | None) -> RunDirectory | None:
         if directory is None:

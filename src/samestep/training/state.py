@@ -1,11 +1,13 @@
 """The run's `state`: what it holds, and how the ranks start from the same."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from samestep.checkpoint.placing import Placer
+from samestep.checkpoint.sharing import Links, find_links, parts
+from samestep.checkpoint.structure import share_as_saved
 from samestep.data.batches import map_leaves, tensors_in
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import broadcast, is_sharded
@@ -13,7 +15,7 @@ from samestep.errors import InputError
 from samestep.losses.totals import on_host
 from samestep.modules.buffers import Buffers
 from samestep.modules.wrappers import Modules
-from samestep.training.entries import Entry, make_entry
+from samestep.training.entries import DictEntry, Entry, ModuleEntry, make_entry
 from samestep.training.learner import Learner, LearnerRecord, record_of
 
 
@@ -49,6 +51,47 @@ class State:
     def dump(self) -> dict[str, Any]:
         return {name: entry.dump() for name, entry in self.entries.items()}
 
+    def dicts(self) -> dict[str, Any]:
+        return {name: e.value for name, e in self.entries.items() if isinstance(e, DictEntry)}
+
+    def links(self, dumped: Mapping[str, Any]) -> Links:
+        return find_links(parts(self._dicts_first(dumped)), self._weights(dumped))
+
+    def models_with(self, saved: Mapping[str, Any]) -> list[tuple[nn.Module, Any]]:
+        """Each model that `saved` holds, with its weights from there."""
+        entries = ((self.entries[name], value) for name, value in saved.items())
+        return [(e.model, value["model"]) for e, value in entries if isinstance(e, ModuleEntry)]
+
+    def restore(self, saved: Mapping[str, Any], sharing: Mapping[str, Any] | None) -> None:
+        """Put back some entries, or all. `sharing` is `Placer`'s record."""
+        share_as_saved(self.models_with(saved))
+        current, saved = self._dicts_first(self.dump()), self._dicts_first(saved)
+        dicts = [name for name in self.dicts() if name in saved]
+        placer = Placer(current, saved, dicts, self._weights(current), sharing)
+        for name, value in saved.items():
+            if name in dicts:
+                placer.fill(name, current[name], value)
+            else:
+                self.entries[name].restore(placer.linked(name, value))
+
+    def _dicts_first(self, dumped: Mapping[str, Any]) -> dict[str, Any]:
+        """In an order that does not follow the script's. A dict owns what it shares."""
+        names = sorted(dumped, key=lambda n: (not isinstance(self.entries[n], DictEntry), n))
+        return {name: dumped[name] for name in names}
+
+    def _weights(self, dumped: Mapping[str, Any]) -> set[str]:
+        """The paths of the tensors that are loaded in place."""
+        held = {
+            name: {part: dumped[name].get(part) for part in ("model", "other_parameters")}
+            for name, entry in self.entries.items()
+            if isinstance(entry, ModuleEntry)
+        }
+        return {path for path, part in parts(held).items() if isinstance(part, Tensor)}
+
+    def versions(self) -> list[int]:
+        """Numbers that change when a parameter does."""
+        return [parameter._version for parameter in self.parameters()]
+
     def parameters(self) -> list[Tensor]:
         found: list[Tensor] = [*self.modules().parameters()]
         found += [parameter for each in self.learners.values() for parameter in each.parameters()]
@@ -67,7 +110,7 @@ class State:
             "the schedulers' settings": [e.scheduler_settings for e in self.learners.values()],
         }
 
-    def copy_from_main(self, comm: Communicator) -> None:
+    def copy_from_main(self, comm: Communicator, *, resumed: bool) -> None:
         """Give every rank the weights of rank 0, and its other state, such as a hand-made EMA."""
         if comm.size == 1:
             return
@@ -76,11 +119,20 @@ class State:
             comm, 0, same_shapes=len(set(comm.exchange("starting", buffers.shapes()))) == 1
         )
         broadcast(comm, [p for p in self.parameters() if not is_sharded(p)], 0)
-        for name, entry in self.entries.items():
-            if entry.kind == Entry.kind and not _holds_shards(own := entry.dump()):
-                main = comm.from_main(f"sharing {name}", partial(map_leaves, own, on_host))
-                if comm.rank:
-                    entry.restore(_placed_like(main, own))
+        if resumed or all(entry.kind != Entry.kind for entry in self.entries.values()):
+            return
+        dumped = self.dump()
+        own = {
+            name: dumped[name]
+            for name, entry in self.entries.items()
+            if entry.kind == Entry.kind and not _holds_shards(dumped[name])
+        }
+        main, links = comm.from_main(
+            "sharing the state", lambda: (map_leaves(own, on_host), self.links(dumped))
+        )
+        if comm.rank:
+            placed = {name: _placed_like(main[name], own[name]) for name in own if name in main}
+            self.restore(placed, {"links": links, "borrowed": []})
 
 
 def _holds_shards(state: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.arguments import whole_number
@@ -17,40 +18,62 @@ from samestep.training.learner import Learner
 Update = Callable[[int, int, Learner, Loss, Counts | None], Result]
 
 
+@dataclass(slots=True)
+class StepRecord:
+    """What the loop has done in a step, and has asked for."""
+
+    samples: StepSamples
+    is_last: bool
+    updates: int = 0
+    loss: float = math.nan
+    row: dict[str, float] = field(default_factory=dict)
+    saves: dict[str | None, list[int]] = field(default_factory=dict)
+    """Each checkpoint's name, with the parameters' versions when it was asked for."""
+    finishes: bool = False
+    has_exchanged: bool = False
+    """Whether the ranks have met in this step, and so have heard of any request to stop."""
+    at_break: tuple[int, list[int]] | None = None
+    """The number of updates, and the parameters' versions, when the loop was left."""
+    has_ended: bool = False
+
+    @property
+    def number(self) -> int:
+        return self.samples.number
+
+    @property
+    def is_untouched(self) -> bool:
+        return not (self.updates or self.row or self.saves or self.finishes)
+
+
 class Step:
     """A step of a `Run`. What it logs and saves is committed when it ends."""
 
-    def __init__(self, samples: StepSamples, is_last: bool, can_save: bool, update: Update) -> None:
-        self._samples = samples
-        self._is_last = is_last
-        self._can_save = can_save
+    def __init__(
+        self, record: StepRecord, update: Update, versions: Callable[[], list[int]] | None
+    ) -> None:
+        """`versions` is None if there is nowhere to save."""
+        self._record = record
         self._update = update
-        self._updates = 0
-        self._loss = math.nan
-        self._row: dict[str, float] = {}
-        self._saves: list[str | None] = []
-        self._has_ended = False
-        # The number of updates, and the parameters' versions, when the loop was left.
-        self._at_break: tuple[int, list[int]] | None = None
+        self._versions = versions
 
     @property
     def number(self) -> int:
         """Counts from 1."""
-        return self._samples.number
+        return self._record.samples.number
 
     @property
     def epoch(self) -> int:
         """The epoch of the step's first sample, from 1."""
-        return self._samples.epoch
+        return self._record.samples.epoch
 
     @property
     def ends_epoch(self) -> bool:
         """Whether the step holds an epoch's last sample."""
-        return self._samples.ends_epoch
+        return self._record.samples.ends_epoch
 
     @property
     def is_last(self) -> bool:
-        return self._is_last
+        return self._record.is_last
 
     def every(self, n: int) -> bool:
         """Whether `number` is a multiple of `n`."""
@@ -63,9 +86,10 @@ class Step:
         a loss with several denominators its counting pass, and is checked.
         """
         self._require_open()
-        result = self._update(self.number, self._updates + 1, learner, loss, counts)
-        self._updates += 1
-        self._loss = result["loss"]
+        record = self._record
+        result = self._update(record.samples.number, record.updates + 1, learner, loss, counts)
+        record.updates += 1
+        record.loss, record.has_exchanged = result["loss"], True
         return result
 
     def log(self, **groups: Any) -> None:
@@ -81,7 +105,7 @@ class Step:
                     "Pass a number, or a mapping such as `update` and `evaluate` return."
                 )
             row.update(_flattened(name, value))
-        self._row |= row
+        self._record.row |= row
 
     def save(self, name: str | None = None) -> None:
         """Write a checkpoint when this step ends. Call it on every rank.
@@ -89,18 +113,27 @@ class Step:
         A named checkpoint replaces the one before it of that name, and is exempt from `keep`.
         """
         self._require_open()
-        if not self._can_save:
+        if self._versions is None:
             raise InputError("There is nowhere to save. Pass `directory=` to the `Run`.")
         if name is not None:
             check_name(name)
-        if name not in self._saves:
-            self._saves.append(name)
+        self._record.saves[name] = self._versions()
+
+    def finish(self) -> None:
+        """End the run with this step, as early stopping does. Call it on every rank.
+
+        With a `directory` the step is saved, and running the script again trains no further.
+        """
+        self._require_open()
+        self._record.finishes = True
+        if self._versions is not None:
+            self.save()
 
     def __repr__(self) -> str:
         return f"Step(number={self.number}, epoch={self.epoch})"
 
     def _require_open(self) -> None:
-        if self._has_ended:
+        if self._record.has_ended:
             raise InputError(
                 f"Step {self.number} has ended. Do this inside the loop, under `if step.is_last:` "
                 "for the end of training."
