@@ -62,7 +62,25 @@ def add_batch_norm(self, stage):
     self.norm = torch.nn.BatchNorm1d(2)
 
 
+def logs_running_value(self, batch):
+    self.total.update(batch[0].sum())
+    self.log("total", self.total.compute(), batch_size=len(batch[0]))
+    return self.loss(batch)
+
+
 REFUSED = {
+    '"total" counts its updates': {
+        "members": {
+            "setup": lambda self, stage: self.add_module("total", tm.RunningMean(3)),
+            "training_step": logs_running_value,
+        }
+    },
+    '"total" is a metric.s `compute': {
+        "members": {
+            "setup": lambda self, stage: self.add_module("total", tm.SumMetric()),
+            "training_step": logs_running_value,
+        }
+    },
     "Use the `WeightAveraging`": {
         "members": {"setup": add_batch_norm},
         "callbacks": [StochasticWeightAveraging(0.1)],
@@ -110,12 +128,6 @@ def logging(name, by_samples=False):
     return {"training_step": training_step}
 
 
-def logs_running_value(self, batch):
-    self.total.update(batch[0])
-    self.log("total", self.total.compute(), batch_size=len(batch[0]))
-    return self.loss(batch)
-
-
 def sized_by_the_loader(self):
     optimizer = reference.sgd(self.net)
     scheduler = reference.schedule(optimizer, len(loader(DATA)))
@@ -124,19 +136,10 @@ def sized_by_the_loader(self):
 
 ANNOUNCED = {
     "BatchNorm .* statistics from each micro-batch": {"members": {"setup": add_batch_norm}},
-    '"recent" counts micro-batches': {
-        "members": {"setup": lambda self, stage: self.add_module("recent", tm.RunningMean(3))}
-    },
     "made for 7 steps, but the run has 2": {
         "members": {"configure_optimizers": sized_by_the_loader}
     },
     '"val/ppl" is averaged over micro-batches': {"members": logging("val/ppl", by_samples=True)},
-    '"total" is a metric.s `compute': {
-        "members": {
-            "setup": lambda self, stage: self.add_module("total", tm.SumMetric()),
-            "training_step": logs_running_value,
-        }
-    },
     '"words"]` of this rank.s first': {
         "members": {
             "training_step": lambda self, batch: {"loss": self.loss(batch), "words": batch[0]},
@@ -149,7 +152,6 @@ ANNOUNCED = {
     "own seed or generator": {"train": loader(DATA, shuffle=True, generator=torch.Generator())},
     "default `prefetch_factor`": {"train": loader(DATA, num_workers=1, prefetch_factor=3)},
     "drop_last=True": {"val": loader(DATA, drop_last=True)},
-    "limit_val_batches": {"val": loader(DATA), "limit_val_batches": 1},
     '"words" is averaged as a mean over `count`': {"members": logging("words")},
     '"aux_loss" is logged with `batch_size`': {"members": logging("aux_loss", by_samples=True)},
     "labels of -100": {

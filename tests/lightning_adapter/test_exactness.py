@@ -149,8 +149,10 @@ def test_resumes_from_every_checkpoint(tmp_path, saver, limit):
         state, curves = run(5, resume=files[done])
         assert_close(state, expected)
         assert_curve(curves["loss_step"], column(rows, "loss", after=done))
-        assert_curve(curves["val_loss"], column(rows, "validation", every=2, after=done))
-        assert_curve(curves["loss_epoch"], {end: means[end] for end in means if end > done})
+        # What was still due at the save is made up.
+        validated, ended = done - (saver == "after a batch"), done - (saver != "after an epoch")
+        assert_curve(curves["val_loss"], column(rows, "validation", every=2, after=validated))
+        assert_curve(curves["loss_epoch"], {end: means[end] for end in means if end > ended})
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 1), (1, 2)])

@@ -132,8 +132,10 @@ def test_generation_needs_the_seq2seq_trainer(tmp_path):
         SameStepTrainer(Tagger(), args, batch_size=4)
 
 
-def test_logging_a_micro_batch_is_named(tmp_path):
-    with pytest.warns(SamestepWarning, match="`log` was called inside `compute_loss`"):
+def test_logging_a_micro_batch_is_refused(tmp_path):
+    whole = {"max_steps": 1, "per_device_train_batch_size": 12}
+    tagging_trainer(tmp_path, DATA, whole, kind=Logs).train()
+    with pytest.raises(InputError, match=r"`log` was called inside `compute_loss`.* 4 micro"):
         tagging_trainer(tmp_path, DATA, {"max_steps": 1}, kind=Logs).train()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from samestep.arguments import differences
+from samestep.data.plan import PlanSpec, StepSamples
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 
 FORMAT = 1
@@ -42,6 +43,25 @@ def require_same_plan(saved: Mapping[str, Any], current: Mapping[str, Any]) -> N
         )
         fix = "Restore those settings, or load only its weights and start a new run."
         raise raised_on_all_ranks(CheckpointError(f"{problem} {fix}"))
+
+
+def require_no_gap(plan: PlanSpec, done: int, epochs: int | None) -> None:
+    """Refuse to extend a run of `epochs` past a last step that the longer plan would have filled.
+
+    Every rank must call.
+    """
+    if epochs is None or plan.tail != "carry" or not 0 < done < plan.steps:
+        return
+    spans = StepSamples(plan, done).spans
+    if skipped := sum(len(span.indices) for span in spans if span.epoch >= epochs):
+        raise raised_on_all_ranks(
+            CheckpointError(
+                f'With `tail="carry"`, step {done} was cut short because the run ended after '
+                f"{epochs} epoch(s). The longer run fills that step with {skipped} more sample(s), "
+                f"which would be skipped. Resume from a checkpoint before step {done}. A run whose "
+                "length is given in steps can always be extended."
+            )
+        )
 
 
 def warn_of_long_schedule(scheduler: Any, steps: float, source: str) -> None:

@@ -1,16 +1,15 @@
 """Keeps Lightning's counters on the plan. The whole position is `global_step`.
 
 Lightning assumes that all epochs are equally long, and works out a resumed position from the
-hook that saved it. It has no public way to be told otherwise, so what touches the private state
-of its loops is kept in this file.
+hook that saved it.
 """
 
 from bisect import bisect_right
-from functools import cache
 from typing import Any
 
 from samestep.data.plan import PlanSpec
 from samestep.errors import InputError
+from samestep.lightning import compat
 
 
 class Clock:
@@ -34,9 +33,9 @@ class Clock:
         """An epoch's steps, before `limit_train_batches`."""
         return self._schedule.steps_before(epoch + 1) - self._schedule.steps_before(epoch)
 
-    def position(self) -> tuple[int, int]:
-        """The epoch of the coming step, and its place there."""
-        done = self._trainer.global_step
+    def position(self, back: int = 0) -> tuple[int, int]:
+        """The epoch of the coming step, or of one `back` steps earlier, and its place there."""
+        done = self._trainer.global_step - back
         while self._starts[-1] <= done:
             self.start(len(self._starts))
         epoch = bisect_right(self._starts, done) - 1
@@ -45,6 +44,10 @@ class Clock:
     def number(self, epoch: int, place: int) -> int:
         """The plan's number of a step."""
         return self._schedule.steps_before(epoch) + place + 1
+
+    def last_number(self) -> int:
+        """The plan's number of the step taken last, or 0."""
+        return self.number(*self.position(back=1)) if self._trainer.global_step else 0
 
     def set_epoch(self, _: int) -> None:
         """Lightning calls this on a loader's sampler before an epoch and its hooks."""
@@ -55,60 +58,46 @@ class Clock:
                 "last one, so epochs would drift from the plan. Do not return -1 from "
                 "`on_train_batch_start`; use `limit_train_batches` or `trainer.should_stop`."
             )
+        self._set_length(epoch)
+
+    def _set_length(self, epoch: int) -> None:
+        trainer = self._trainer
         steps = trainer.fit_loop.max_batches = self.start(epoch + 1) - self.start(epoch)
         if isinstance(fraction := _interval(trainer), float):
             trainer.val_check_batch = max(1, int(steps * fraction))
 
     def restore_epoch(self) -> None:
-        loop, (epoch, place) = self._trainer.fit_loop, self.position()
-        for tracker in (loop.epoch_progress.total, loop.epoch_progress.current):
-            tracker.ready = tracker.started = epoch + bool(place)
-            tracker.processed = tracker.completed = epoch
-        loop.epoch_loop.batch_progress.is_last_batch = False
-        loop.epoch_loop._batches_that_stepped = self._trainer.global_step
+        epoch, place = self.position()
+        compat.set_epoch_progress(self._trainer, epoch, has_started=bool(place))
 
-    def start_training(self) -> None:
-        """Put the loops just before the coming step, whichever hook saved the checkpoint."""
-        loop = self._trainer.fit_loop
-        self.restore_epoch()
-        for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
-            each.on_iteration_done()
-        if self.position()[1]:
-            loop._restart_stage = "restarted_mid_epoch"  # This epoch's start hooks have run.
+    def start_training(self, *, has_started: bool = False) -> None:
+        """Put the loops just before the coming step. `has_started`: its epoch's hooks have run."""
+        epoch, place = self.position()
+        has_started |= bool(place)
+        compat.set_epoch_progress(self._trainer, epoch, has_started=has_started)
+        compat.forget_restart(self._trainer, skips_epoch_start=has_started)
+
+    def return_to_last_step(self) -> None:
+        """Put the loops just after the step taken last, still in its epoch."""
+        epoch, place = self.position(back=1)
+        self._set_length(epoch)
+        compat.set_epoch_progress(self._trainer, epoch, has_started=True)
+        compat.set_batch_progress(self._trainer, place + 1)
 
     def enter_epoch(self, place: int) -> None:
         """Call while the first batch of an epoch, or of what is left of it, is being fetched."""
-        loop = self._trainer.fit_loop
-        progress = loop.epoch_loop.batch_progress
-        progress.reset()
-        progress.current.increment_by(place)
-        progress.total.increment_by(self._trainer.global_step)
-        loop._data_fetcher.fetched, loop._data_fetcher.length = place, loop.max_batches
+        compat.set_batch_progress(self._trainer, place)
 
 
-def count_uneven_epochs(trainer: Any) -> None:
-    """Correct `estimated_stepping_batches`, a property that multiplies one epoch's length."""
-    if not hasattr(trainer, "_counts_uneven_epochs"):
-        trainer.__class__ = _counting(trainer.__class__)
-
-
-@cache
-def _counting(base: Any) -> type:
-    def estimated_stepping_batches(trainer: Any) -> Any:
-        estimate = base.estimated_stepping_batches.fget(trainer)  # This sets up the loader.
-        clock = getattr(trainer.train_dataloader, "sampler", None)
-        if trainer.max_epochs == -1 or not isinstance(clock, Clock):
-            return estimate
-        for epoch in range(1, trainer.max_epochs + 1):
-            if 0 <= trainer.max_steps <= clock.start(epoch):
-                return trainer.max_steps
-        return clock.start(max(1, trainer.max_epochs))
-
-    members = {
-        "estimated_stepping_batches": property(estimated_stepping_batches),
-        "_counts_uneven_epochs": True,
-    }
-    return type(base.__name__, (base,), members)
+def exact_steps(trainer: Any, estimate: Any) -> Any:
+    """Corrects `estimated_stepping_batches`, which multiplies one epoch's length."""
+    clock = getattr(trainer.train_dataloader, "sampler", None)
+    if trainer.max_epochs == -1 or not isinstance(clock, Clock):
+        return estimate
+    for epoch in range(1, trainer.max_epochs + 1):
+        if 0 <= trainer.max_steps <= clock.start(epoch):
+            return trainer.max_steps
+    return clock.start(max(1, trainer.max_epochs))
 
 
 def _interval(trainer: Any) -> Any:

@@ -7,6 +7,7 @@ cover only the remaining steps.
 from typing import Any
 
 from samestep.distributed.communicator import Communicator
+from samestep.errors import CheckpointError, raised_on_all_ranks
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally, reduced
 from samestep.lightning.metrics import can_go_on_merged, load_merged, state_to_send
@@ -21,7 +22,8 @@ class Epoch:
         self._notify = notify
         self._is_resumed = saved is not None
         self._values: dict[str, tuple[float, float]] = dict(saved["values"]) if saved else {}
-        self._unsent = dict(self._values)
+        self._unsent = {} if saved and saved.get("is_logged") else dict(self._values)
+        """Those that Lightning has not got back from the checkpoint."""
         self._metrics: set[str] = set()
         """Those whose state covers the whole epoch."""
         for name, states in saved["metrics"].items() if saved else ():
@@ -29,11 +31,21 @@ class Epoch:
 
     def _restore(self, name: str, states: list[Any]) -> None:
         metric = self.tally.metrics.named.get(name)
-        if metric is not None and (len(states) == 1 or can_go_on_merged(metric)):
-            self._metrics.add(name)
-            metric.reset()
-            if self._comm.rank == 0:
-                load_merged(metric, states)
+        if metric is None:
+            return
+        rank, size = self._comm.rank, self._comm.size
+        if len(states) > size and not can_go_on_merged(metric):
+            raise raised_on_all_ranks(
+                CheckpointError(
+                    f'The metric "{name}" was saved within an epoch by {len(states)} ranks. Its '
+                    f"states cannot be merged for {size}, so the epoch's value would be wrong. "
+                    f"Resume on at least {len(states)} ranks, or from the start of an epoch."
+                )
+            )
+        self._metrics.add(name)
+        metric.reset()
+        if own := states[rank::size]:
+            load_merged(metric, own)
 
     def log_step(self, label: str) -> None:
         """Every rank must call."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler, get_worker_info
 
-from samestep.arguments import Integers
+from samestep.arguments import Integers, sample_lengths
 from samestep.data.plan import Plan, PlanSpec, spec_of
 from samestep.data.source import Request, Source, dataset_size
 from samestep.errors import InputError
@@ -38,6 +38,16 @@ class Options:
     def run_seed(self) -> int:
         """By default that of `seed_everything`, as with Lightning's own samplers."""
         return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+
+    @property
+    def step_samples(self) -> int:
+        """The samples in a step; with a token budget, in a step of average lengths."""
+        if self.batch_size is not None:
+            return self.batch_size
+        if self.lengths is None or self.batch_tokens is None:
+            raise InputError("`batch_tokens` needs each training sample's length. Pass `lengths`.")
+        lengths = sample_lengths(self.lengths, len(self.lengths))
+        return max(1, self.batch_tokens * len(lengths) // max(1, int(lengths.sum())))
 
 
 class LoaderSource(Source):

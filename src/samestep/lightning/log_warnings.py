@@ -14,12 +14,7 @@ _NOT_MEANS = re.compile(
 
 
 @cache
-def about_kind(name: str, is_running_value: bool) -> str | None:
-    if is_running_value:
-        return (
-            f'"{name}" is a metric\'s `compute()` after each micro-batch, and the mean of those '
-            "depends on the layout. Log the metric object."
-        )
+def about_kind(name: str) -> str | None:
     if _NOT_MEANS.search(name.lower()):
         return (
             f'"{name}" is averaged over micro-batches. Its name suggests that it is not a mean, '

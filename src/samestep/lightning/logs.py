@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from samestep.distributed.communicator import Communicator
-from samestep.errors import InputError
-from samestep.lightning import log_warnings
+from samestep.errors import InputError, raised_on_all_ranks
+from samestep.lightning import compat, log_warnings
 from samestep.lightning.loaders import Notify
 from samestep.lightning.metrics import Metrics, Origin, load_merged, state_to_send
 from samestep.losses.totals import exact_sum
@@ -49,6 +49,8 @@ class Entry:
     """Whether the metric itself was logged, rather than what it returned."""
     doubt: str | None = None
     """Why the mean may not be what the user meant."""
+    is_running: bool = False
+    """Whether it is what a metric's `compute` gave."""
     values: list[Any] = field(default_factory=list)
     weights: list[Any] = field(default_factory=list)
     rows: set[int] = field(default_factory=set)
@@ -173,7 +175,8 @@ class Tally:
             args, kwargs = origin.arguments
             copy.update(*args, **kwargs)
         if not entry.metric and not entry.values:
-            entry.doubt = log_warnings.about_kind(name, self.metrics.is_running_value(value))
+            entry.doubt = log_warnings.about_kind(name)
+            entry.is_running = self.metrics.is_running_value(value)
         if not entry.is_object:
             entry.values.append(value.detach().clone() if isinstance(value, Tensor) else value)
             self._pending.append((name, value, batch_size))
@@ -202,6 +205,12 @@ class Tally:
     def gather(self, tag: str) -> Iterator[tuple[str, Entry, Any, float]]:
         """Each name with its value over all ranks, and its weight. Every rank must call."""
         own, self._entries = self._entries, {}
+        for name in () if self._alone else self.metrics.windows:
+            raise InputError(
+                f'The window of the metric "{name}" counts its updates, and here it gets one for '
+                "each micro-batch, so its value would follow the layout. Update it once a step in "
+                '`on_train_batch_end`, where `outputs["loss"]` is the step\'s loss.'
+            )
         for name, entry in own.items():
             entry.values = list(map(float, entry.values))
             entry.weights = list(map(float, entry.weights))
@@ -217,6 +226,12 @@ class Tally:
                     first.states += entry.states
                     first.doubt = first.doubt or entry.doubt
         for name, entry in merged.items():
+            exact = (
+                _from_its_mean(entry, merged.values()) if log_warnings.about_kind(name) else None
+            )
+            if exact is not None:
+                yield name, entry, *exact
+                continue
             self._voice_doubts(name, entry)
             value: Any
             value, weight = reduced(entry.how.reduce_fx, entry.values, entry.weights)
@@ -226,13 +241,21 @@ class Tally:
                     load_merged(copy, entry.states)
                 value = copy.compute() if entry.key is None else copy.compute()[entry.key]
             elif entry.metric and entry.is_object:
-                value = self.metrics.named[entry.metric]._forward_cache if self._alone else None
+                value = compat.step_value(self.metrics.named[entry.metric]) if self._alone else None
             yield name, entry, value, weight
 
     def _voice_doubts(self, name: str, entry: Entry) -> None:
         if len(set(entry.weights)) > 1:
             self._varied.add(name)
         if len(set(entry.values)) > 1 and entry.how.reduce_fx == "mean" and not entry.metric:
+            if entry.is_running:
+                raise raised_on_all_ranks(
+                    InputError(
+                        f'"{name}" is a metric\'s `compute()` after each of {len(entry.values)} '
+                        "micro-batches, and the mean of those would follow the layout. Log the "
+                        "metric object, or call `compute` in a hook that ends the batch or epoch."
+                    )
+                )
             if len(entry.rows) > 1 and name not in self._varied:
                 self._notify(log_warnings.about_fixed_size(name))
             if entry.doubt:
@@ -251,17 +274,31 @@ class Tally:
             self._log(name, sent, **how._asdict(), batch_size=batch_size, **_NO_SYNC)
             # A module's own version of `log` has to see every value.
             if self._training and getattr(self._log, "__qualname__", "") == "LightningModule.log":
-                record = self._sent[name] = self._module.trainer._results.get(
-                    f"training_step.{name}"
-                )
+                record = self._sent[name] = compat.training_record(self._module.trainer, name)
         if is_void and record is not None:
-            record._forward_cache = sent + math.nan
+            compat.set_step_value(record, sent + math.nan)
 
     def send_metric(self, name: str, entry: Entry, step_value: Any) -> None:
         assert entry.metric is not None
         metric = self.metrics.named[entry.metric]
-        metric._forward_cache = step_value  # Where Lightning reads a metric's `on_step` value.
+        compat.set_step_value(metric, step_value)
         self._log(name, metric, **entry.how._asdict(), metric_attribute=entry.metric)
+
+
+def _from_its_mean(entry: Entry, others: Iterable[Entry]) -> tuple[float, float] | None:
+    """The value and weight of a perplexity or a root, if the mean that it is made of is logged."""
+    if len(set(entry.values)) < 2 or entry.metric or entry.how.reduce_fx != "mean":
+        return None
+    values = torch.tensor(entry.values, dtype=torch.float64)
+    for other in others:
+        if other is entry or other.metric or len(other.values) != len(values):
+            continue
+        means = torch.tensor(other.values, dtype=torch.float64)
+        for function in (torch.exp, torch.sqrt):
+            if function(means).allclose(values, rtol=1e-5, atol=0, equal_nan=True):
+                mean, weight = reduced("mean", other.values, other.weights)
+                return function(means.new_tensor(mean)).item(), weight
+    return None
 
 
 def _is_same(value: Any, loss: Any) -> bool:

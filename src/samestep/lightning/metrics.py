@@ -1,6 +1,5 @@
 """torchmetrics objects over several micro-batches and ranks."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -14,6 +13,7 @@ from torchmetrics.utilities.data import dim_zero_mean
 
 from samestep.data.batches import map_leaves, to_device
 from samestep.errors import InputError
+from samestep.lightning import compat
 from samestep.losses.totals import on_host
 
 State = dict[str, Any]
@@ -43,6 +43,8 @@ class Metrics:
         """That of the running batch."""
         self.weighted: set[str] = set()
         """The MeanMetrics that were given `count` as a weight."""
+        self.windows: set[str] = set()
+        """The `Running` wrappers that took an update while they were watched."""
 
     def origin(self, value: Any) -> Origin | None:
         """The metric that `value` is, or that returned it for the running batch."""
@@ -54,7 +56,7 @@ class Metrics:
 
     def is_running_value(self, value: Any) -> bool:
         """Whether `value` is what a metric's `compute` gave."""
-        results = (_by_key(metric._computed).values() for metric in self.named.values())
+        results = (_by_key(compat.computed(metric)).values() for metric in self.named.values())
         return any(each is value for result in results for each in result)
 
     def end_batch(self) -> None:
@@ -64,6 +66,7 @@ class Metrics:
     @contextmanager
     def watched(self, *, may_sync: bool) -> Iterator[None]:
         before = {name: metric.update_count for name, metric in self.named.items()}
+        windows = {name: compat.window_updates(metric) for name, metric in self.named.items()}
         with ExitStack() as undo:
             undo.callback(self.end_batch)
             for name, metric in self.named.items():
@@ -76,6 +79,9 @@ class Metrics:
                     vars(metric)["dist_sync_fn"] = _refuse_sync
             yield
         self.updated.update(n for n, count in before.items() if self.named[n].update_count != count)
+        self.windows.update(
+            n for n in windows if compat.window_updates(self.named[n]) != windows[n]
+        )
 
     def _record(self, metric: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         name = self._names[id(metric)]
@@ -97,25 +103,40 @@ class Metrics:
     def copy(self, name: str, logged_as: str) -> Metric:
         """A private copy of a metric, which never talks to other ranks."""
         if (name, logged_as) not in self._copies:
-            # Leave out our hooks, and the last value, which may hold a graph.
-            parts = _parts(self.named[name])
-            left_out: dict[int, Any] = {id(part._forward_hooks): OrderedDict() for part in parts}
-            left_out |= {id(part._forward_cache): None for part in parts}
+            left_out: dict[int, Any] = {}
+            for part in _parts(self.named[name]):
+                left_out |= compat.not_to_copy(part)
             copy = self._copies[name, logged_as] = deepcopy(self.named[name], left_out)
             for part in _parts(copy):
                 part.distributed_available_fn = bool
         return self._copies[name, logged_as]
 
     def snapshot(self) -> list[State]:
-        return [
-            {key: _copied(value) for key, value in metric.metric_state.items()}
-            | {"_update_count": metric.update_count, "_computed": None}
-            for metric in self.named.values()
-        ]
+        return list(map(_state, self.named.values()))
 
     def restore(self, snapshot: list[State]) -> None:
         for metric, state in zip(self.named.values(), snapshot, strict=True):
-            vars(metric).update({key: _copied(value) for key, value in state.items()})
+            _load(metric, state)
+
+
+def _state(metric: Metric) -> State:
+    state = {key: _copied(value) for key, value in metric.metric_state.items()}
+    return state | {"update_count": metric.update_count}
+
+
+def _load(metric: Metric, state: State) -> None:
+    vars(metric).update({key: _copied(state[key]) for key in metric.metric_state})
+    compat.set_update_count(metric, state["update_count"])
+
+
+def states_of(metric: Metric) -> list[State]:
+    """A copy of all that a metric has seen, for `put_back` or `load_merged`."""
+    return list(map(_state, _parts(metric)))
+
+
+def put_back(metric: Metric, states: list[State]) -> None:
+    for part, state in zip(_parts(metric), states, strict=True):
+        _load(part, state)
 
 
 def _by_key(result: Any) -> Mapping[Any, Any]:
@@ -152,18 +173,18 @@ def state_to_send(metric: Metric) -> list[State]:
 def load_merged(metric: Metric, ranks: Sequence[list[State]]) -> None:
     """Give `metric` the states of several ranks, combined as it declares."""
     for part, *states in zip(_parts(metric), *ranks, strict=True):
-        for key, reduce in part._reductions.items():
+        for key, reduce in compat.reductions(part).items():
             values = to_device([state[key] for state in states], part.device)
             setattr(part, key, _merged(values, reduce))
-        part._update_count, part._computed = len(states), None
+        compat.set_update_count(part, len(states))
 
 
 def can_go_on_merged(metric: Metric) -> bool:
     """Whether the merged states of several ranks can take further updates."""
     return all(
-        isinstance(part._defaults[key], list) or reduce not in (None, dim_zero_mean)
+        isinstance(getattr(part, key), list) or reduce not in (None, dim_zero_mean)
         for part in _parts(metric)
-        for key, reduce in part._reductions.items()
+        for key, reduce in compat.reductions(part).items()
     )
 
 

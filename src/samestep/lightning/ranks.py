@@ -22,7 +22,6 @@ class Ranks(_Base):
         super().__init__(**launching)
         self._comm = Communicator()
         self._is_in_step = False
-        self._trains_on_next_loader = False
 
     def _configure_launcher(self) -> None:
         if self.num_processes * self.num_nodes > 1:
@@ -61,8 +60,6 @@ class Ranks(_Base):
         return self.world_size == 1
 
     def barrier(self, name: str | None = None) -> None:
-        # The only sign of which loader is being set up: any hook may ask for the training one.
-        self._trains_on_next_loader = name == "train_dataloader()"
         if not self._is_alone():
             super().barrier(name)
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
-from torchmetrics.wrappers import Running
 
 from samestep.errors import InputError
 from samestep.integrations.plans import warn_of_long_schedule
@@ -46,19 +45,16 @@ def check_fit(trainer: Any, notify: Notify) -> None:
             "takes several optimizers."
         )
     plugin = trainer.precision_plugin
-    if _is_users(module.backward) or plugin.backward.__qualname__ != "Precision.backward":
-        owner = type(module if _is_users(module.backward) else plugin).__name__
+    if is_users(module.backward) or plugin.backward.__qualname__ != "Precision.backward":
+        owner = type(module if is_users(module.backward) else plugin).__name__
         raise InputError(
             f"{owner} has its own `backward`, which would not be called: samestep runs the "
             "backward passes. Remove it; `on_after_backward` sees the step's gradient. DeepSpeed "
             "is not supported."
         )
-    for name, metric in module.named_modules():
-        if isinstance(metric, Running):
-            notify(f'The window of the metric "{name}" counts micro-batches, not steps.')
     for owner in (module, *trainer.callbacks):
         for hook in (owner.on_train_batch_start, owner.on_train_batch_end):
-            if _is_users(hook) and _reads(hook, "batch"):
+            if is_users(hook) and reads(hook, "batch"):
                 notify(
                     f"`{type(owner).__name__}.{hook.__name__}` runs once a step, on this rank's "
                     "first micro-batch. `on_after_batch_transfer` sees every one."
@@ -78,8 +74,8 @@ def check_outputs(trainer: Any, names: Iterable[Any], notify: Notify) -> None:
     """`names` are the keys that `training_step` returned."""
     for owner in (trainer.lightning_module, *trainer.callbacks):
         hook = owner.on_train_batch_end
-        for name in names if _is_users(hook) else ():
-            if name != "loss" and _reads(hook, name):
+        for name in names if is_users(hook) else ():
+            if name != "loss" and reads(hook, name):
                 notify(
                     f'`{type(owner).__name__}.on_train_batch_end` gets `outputs["{name}"]` of this '
                     "rank's first micro-batch only. Log or collect it in `training_step`, which "
@@ -87,7 +83,7 @@ def check_outputs(trainer: Any, names: Iterable[Any], notify: Notify) -> None:
                 )
 
 
-def check_any(trainer: Any, notify: Notify) -> None:
+def check_any(trainer: Any) -> None:
     for name in ("training_step", "validation_step", "test_step"):
         if (
             "dataloader_iter"
@@ -97,22 +93,15 @@ def check_any(trainer: Any, notify: Notify) -> None:
                 f"`{name}` takes `dataloader_iter`, so it would choose its own samples. "
                 "Let it take `batch`."
             )
-    name = "limit_test_batches" if trainer.state.fn == "test" else "limit_val_batches"
-    limit = getattr(trainer, name)
-    if limit and (isinstance(limit, int) or limit != 1) and not trainer.fast_dev_run:
-        notify(
-            f"`{name}` counts each rank's batches, so the evaluated samples depend on the layout. "
-            "Evaluate a `Subset` of the dataset to keep them the same."
-        )
 
 
-def _is_users(method: Any) -> bool:
+def is_users(method: Any) -> bool:
     return (
         inspect.ismethod(method) and method.__module__.partition(".")[0] not in LIGHTNING_PACKAGES
     )
 
 
-def _reads(method: Any, wanted: str) -> bool:
+def reads(method: Any, wanted: str) -> bool:
     """Whether a method's code mentions a variable or a string."""
     used = (instruction.argval for instruction in dis.get_instructions(inspect.unwrap(method)))
     return any(name == wanted or (isinstance(name, tuple) and wanted in name) for name in used)

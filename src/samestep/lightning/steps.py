@@ -13,6 +13,7 @@ from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.lightning import compat
 from samestep.lightning.clock import Clock
 from samestep.lightning.loaders import (
     LoaderSource,
@@ -92,10 +93,7 @@ class Step(StepShare):
         self.call = self.calls[index]
         if index == 0 and self._passes == 1:
             return self._first
-        trainer = self._trainer
-        batch = trainer.precision_plugin.convert_input(self.on_host(index))
-        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-        return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        return compat.transferred(self._trainer, self.on_host(index))
 
     def end(self) -> None:
         """Key what hooks draw from here on, alike on all ranks."""

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
@@ -13,18 +12,21 @@ from samestep import arguments
 from samestep.arguments import optional_whole_number
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
-from samestep.integrations.plans import FORMAT, require_same_plan
+from samestep.integrations.plans import require_no_gap
 from samestep.integrations.stack import on_fresh_stack
+from samestep.lightning import compat
+from samestep.lightning.checkpoints import Checkpoints
 from samestep.lightning.clipping import Clipping
-from samestep.lightning.clock import count_uneven_epochs, count_validation_in_steps
+from samestep.lightning.clock import count_validation_in_steps, exact_steps
 from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import Options
 from samestep.lightning.ranks import Ranks
 from samestep.lightning.refusals import check_any, check_fit, check_schedules
+from samestep.lightning.resume import adapt_callback_states
 from samestep.lightning.signals import Signals
 from samestep.lightning.steps import StepLoader
 from samestep.lightning.training import Training
-from samestep.lightning.validation import EvaluationLoader, Evaluations
+from samestep.lightning.validation import Evaluations
 from samestep.rng.generators import preserved
 
 
@@ -100,6 +102,9 @@ class SameStep(Ranks):
         self._undo = ExitStack()
         self._steps: StepLoader | None = None
         self._training: Training | None = None
+        self._checkpoints: Checkpoints | None = None
+        self._earlier_epochs: int | None = None
+        """Where the plan of this Trainer's previous `fit` ended."""
 
     def __repr__(self) -> str:
         # The other package's Trainer refuses this class, and quotes only this.
@@ -119,42 +124,50 @@ class SameStep(Ranks):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        trainer, seed = self._trainer, self._options.run_seed
+        trainer = self._trainer
         count = Counter(self._count, self._notify)
         self._evaluations = Evaluations(
-            self.lightning_module, self._comm, count, seed, self._notify
+            self.lightning_module, self._comm, count, self._options, self._notify
         )
         if trainer.state.fn == "predict":
             return
         # Its sampler would pad the data, and would hide the user's from `process_dataloader`.
-        connector = trainer._accelerator_connector
-        injects, connector.use_distributed_sampler = connector.use_distributed_sampler, False
-        self._undo.callback(setattr, connector, "use_distributed_sampler", injects)
+        compat.keep_samplers(trainer, self._undo)
+        compat.process_loaders(trainer.fit_loop, self._step_loader, self._undo)
+        self._evaluations.attach(trainer, self._undo)
         if trainer.state.fn == "fit":
-            self._steps = None
+            self._earlier_epochs = self._steps.feed.plan.epochs if self._steps else None
+            self._steps = self._checkpoints = None
             self._signals = Signals(trainer, self._comm, self._undo)
             clipping = Clipping(trainer, self._undo)
             self._training = Training(
                 trainer, self._comm, count, clipping, self._on_nonfinite, self._notify
             )
             self._undo.callback(self._training.release_schedulers)
-            if "run" not in vars(loop := trainer.fit_loop):
-                loop.run = partial(on_fresh_stack, loop.run)
-                self._undo.callback(delattr, loop, "run")
+            compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
             count_validation_in_steps(trainer)
             if self._options.batch_tokens or self._options.tail == "carry":
-                count_uneven_epochs(trainer)
+                compat.correct_step_estimate(trainer, exact_steps)
+
+    def _run_fit(self, run: Any) -> None:
+        assert self._checkpoints is not None
+        on_fresh_stack(self._checkpoints.run_fit, run)
 
     def setup(self, trainer: Any) -> None:
         if trainer.state.fn != "predict":
-            check_any(trainer, self._notify)
+            check_any(trainer)
             self._undo.enter_context(preserved())  # Keyed draws must not outlive the call.
         if trainer.state.fn == "fit":
             check_fit(trainer, self._notify)
-            if self._layer_sync and self.world_size > 1:
+            if (sync := compat.layer_sync(self)) and self.world_size > 1:
                 assert self.model is not None
-                self.model = self._layer_sync.apply(self.model)
+                self.model = sync.apply(self.model)
         self._plain.setup(self, trainer)
+        if trainer.state.fn == "fit":
+            assert self._training is not None
+            self._checkpoints = Checkpoints(
+                trainer, self._training, self._evaluations.in_fit, self._comm, self._notify
+            )
 
     def teardown(self) -> None:
         self._undo.close()
@@ -165,11 +178,11 @@ class SameStep(Ranks):
     # Data.
 
     def process_dataloader(self, dataloader: Any) -> Any:
+        """For predictions. The other loops put functions of their own in its place."""
+        return dataloader
+
+    def _step_loader(self, dataloader: Any) -> StepLoader:
         trainer = self._trainer
-        if trainer.predicting:
-            return dataloader
-        if not self._trains_on_next_loader:
-            return EvaluationLoader(dataloader, self._evaluations)
         steps = StepLoader(dataloader, trainer, self._options, self._comm, self._notify)
         if self._steps is not None:
             self._steps.close()
@@ -196,7 +209,11 @@ class SameStep(Ranks):
                 "plan. Pass one DataLoader; `StackDataset` and `ConcatDataset` combine datasets."
             )
         check_schedules(self._trainer)
-        self._steps.sampler.start_training()
+        require_no_gap(
+            self._steps.feed.plan, self._steps.sampler.last_number(), self._earlier_epochs
+        )
+        assert self._checkpoints is not None
+        self._checkpoints.start_training(self._steps)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._signals.before_step()
@@ -215,6 +232,8 @@ class SameStep(Ranks):
             output = self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
         finally:
             self._is_in_step = False
+        assert self._checkpoints is not None
+        self._checkpoints.after_training_step()
         self._signals.after_gradient()
         return output
 
@@ -250,28 +269,24 @@ class SameStep(Ranks):
     # Checkpoints.
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
-        if self._steps is not None and self._training is not None:
-            own: dict[str, Any] = {"format": FORMAT, "plan": self._steps.identity}
-            if "optimizer_states" in checkpoint and self._steps.sampler.position()[1]:
-                own["epoch"] = self._training.epoch_state()
-            checkpoint = checkpoint | {"samestep": own}
+        if self._steps is not None and self._checkpoints is not None:
+            is_whole = "optimizer_states" in checkpoint
+            checkpoint = checkpoint | self._checkpoints.additions(self._steps, is_whole=is_whole)
         super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        if self._trainer.state.fn == "fit":
+            adapt_callback_states(self._trainer, checkpoint.get("callbacks", {}))
+        return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """This is the one call that a strategy gets after the loops are restored."""
-        super().load_optimizer_state_dict(checkpoint)
+        self._earlier_epochs = None
         self._trainer.fit_loop.setup_data()
-        if self._steps is None or self._training is None:
-            return
-        if saved := checkpoint.get("samestep"):
-            require_same_plan(saved, self._steps.identity)
-            self._training.resumed = saved.get("epoch", self._training.resumed)
-        elif done := self._trainer.global_step:
-            self._notify(
-                f"The checkpoint was not saved by SameStepStrategy. Training goes on at step "
-                f"{done + 1} of the plan, whichever samples the steps before it held."
-            )
-        self._steps.sampler.restore_epoch()
+        if self._steps is not None and self._checkpoints is not None:
+            self._checkpoints.load(checkpoint, self._steps)
+        super().load_optimizer_state_dict(checkpoint)
 
 
 def _check_arguments(batch_size: Any, batch_tokens: Any, refused: Any) -> None:

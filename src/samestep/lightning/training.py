@@ -10,6 +10,7 @@ from torch import Tensor
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError
 from samestep.integrations.steps import Backward, adapted_job
+from samestep.lightning import compat
 from samestep.lightning.clipping import Clipping
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.epoch import Epoch
@@ -79,7 +80,7 @@ class Training:
             check_outputs(self._trainer, new, self._notify)
         epoch.log_step(step.label)
         # Lightning would weigh what later hooks log by the rows of the first micro-batch.
-        self._trainer._results.batch_size = step.rows
+        compat.weigh_later_logs(self._trainer, step.rows)
         step.end()
         value = gradient.totals.terms["loss"].value
         dtype = torch.promote_types(job.parameters[0].dtype, torch.float32)

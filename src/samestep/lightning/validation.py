@@ -1,6 +1,7 @@
 """Validation and test loaders that give each sample to one rank, once."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,11 @@ from samestep.data.source import Request
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.integrations.plans import is_shuffled
+from samestep.lightning import compat
 from samestep.lightning.counting import Counter, loss_of
-from samestep.lightning.loaders import LoaderSource, Notify, StandIn, has_own_batches
+from samestep.lightning.loaders import LoaderSource, Notify, Options, StandIn, has_own_batches
 from samestep.lightning.logs import Tally
+from samestep.lightning.scopes import Scopes
 from samestep.rng.generators import seed_all
 from samestep.rng.keys import Purpose, key, keys
 
@@ -51,16 +54,44 @@ class Evaluations:
     """Runs the evaluation steps of a Trainer's call, and reduces what they log."""
 
     def __init__(
-        self, module: Any, comm: Communicator, count: Counter, seed: int, notify: Notify
+        self, module: Any, comm: Communicator, count: Counter, options: Options, notify: Notify
     ) -> None:
         self._count = count
         self.comm = comm
-        self.seed = seed
+        self.seed = options.run_seed
         self.notify = notify
         self.fetched: list[tuple[int, int]] = []
         """The place and rows of each batch that was loaded since the last step."""
         self._module = module
         self._tally: Tally | None = None
+        self._options = options
+        self._limit: int | float = 1.0
+
+    def attach(self, trainer: Any, undo: ExitStack) -> None:
+        loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
+        self.in_fit, *_ = [Scopes(trainer, loop, undo) for loop in loops]
+        for loop in loops:
+            limit = "limit_test_batches" if loop is trainer.test_loop else "limit_val_batches"
+            compat.process_loaders(loop, partial(EvaluationLoader, evaluations=self), undo)
+            compat.wrap(loop, "setup_data", partial(self._set_up, trainer, limit), undo)
+
+    def _set_up(self, trainer: Any, name: str, stock: Callable[[], None]) -> None:
+        """Take the limit from Lightning, which would count each rank's batches."""
+        with ExitStack() as undo:
+            if getattr(trainer, name) and not trainer.fast_dev_run:
+                self._limit = getattr(trainer, name)
+                compat.replace(trainer, name, 1.0, undo)
+            stock()
+
+    def limited(self, batches: list[list[int]]) -> list[list[int]]:
+        """Only the first samples: a fraction of all, or as many as `limit` steps hold."""
+        indices, limit = sorted({index for batch in batches for index in batch}), self._limit
+        if isinstance(limit, int):
+            wanted = limit * self._options.step_samples
+        else:
+            wanted = max(1, int(round(limit * len(indices), 6)))
+        kept = set(indices[:wanted])
+        return [own for batch in batches if (own := [index for index in batch if index in kept])]
 
     def step(self, run: Callable[..., Any], lengths: list[Any], batch: Any, *args: Any) -> Any:
         """`lengths` holds how many batches this rank takes from each loader."""
@@ -94,7 +125,8 @@ class EvaluationLoader(StandIn):
     def __init__(self, loader: Any, evaluations: Evaluations) -> None:
         super().__init__(loader)
         source, comm = LoaderSource(loader, "evaluation"), evaluations.comm
-        batches = _evened(_all_batches(loader, source.size, evaluations), comm.size)
+        batches = evaluations.limited(_all_batches(loader, source.size, evaluations))
+        batches = _evened(batches, comm.size)
         if len(batches) < comm.size:
             problem = f"An evaluation loader has {len(batches)} sample(s) for {comm.size} ranks"
             raise raised_on_all_ranks(

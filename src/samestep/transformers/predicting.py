@@ -1,6 +1,9 @@
 """Trainer's evaluation loop on the engine: each sample once, and an exact loss."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +21,7 @@ from samestep.integrations.plans import is_shuffled
 from samestep.losses.terms import Mean
 from samestep.losses.totals import on_host
 from samestep.modules.wrappers import Modules
+from samestep.transformers import compat, padding
 from samestep.transformers.counting import Counter
 from samestep.transformers.settings import batching_of, joined_communicator, sampler_name
 
@@ -35,16 +39,18 @@ def evaluation_loop(
     trainer: Any,
     loader: Any,
     counter: Counter,
+    local_losses: Callable[[], AbstractContextManager[None]],
     loss_only: bool,
     ignore_keys: list[str] | None,
     prefix: str,
 ) -> EvalLoopOutput:
     args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
-    own: list[Outputs] = []
+    own: list[tuple[Outputs, padding.Extents]] = []
 
-    def predict(batch: Any) -> dict[str, Mean]:
+    def predict(loaded: Any) -> dict[str, Mean]:
+        batch, extents = (loaded, {}) if loss_only else loaded
         unchanged = map_leaves(batch, lambda leaf: leaf)  # A loss may pop the labels.
-        with trainer._local_losses():
+        with local_losses(), compat.without_seq2seq_padding(trainer):
             loss, logits, labels = trainer.prediction_step(model, batch, loss_only, ignore_keys)
         terms = {}
         if loss is not None:
@@ -52,7 +58,8 @@ def evaluation_loop(
             terms["loss"] = Mean.from_mean(loss, count)
             counter.verify(loss, count, unchanged.get("labels"))
         if not loss_only:
-            own.append(map_leaves(_outputs(trainer, unchanged, loss, logits, labels), on_host))
+            outputs = _outputs(trainer, unchanged, loss, logits, labels)
+            own.append((map_leaves(outputs, on_host), extents))
         trainer.control = trainer.callback_handler.on_prediction_step(
             args, trainer.state, trainer.control
         )
@@ -68,13 +75,19 @@ def evaluation_loop(
         modules = Modules([model])
         if modules.in_lockstep and not loss_only:
             raise InputError("Predictions of a sharded model are not supported. Use `Run`.")
-        layout = make_layout(comm, modules, batching.batch_size, None, None)
+        # A model gives one loss for a batch, so only a batch of one gives each sample's own.
+        rows = 1 if "loss" in args.include_for_metrics and not loss_only else batching.batch_size
+        layout = make_layout(comm, modules, rows, None, None)
         # Progress bars take its length.
         trainer.callback_handler.eval_dataloader = loader
-        source, workers = Source(loader.dataset, loader.collate_fn), loader.num_workers
+        collate = loader.collate_fn
+        collate = collate if loss_only else partial(padding.collate_and_measure, collate)
+        source, workers = Source(loader.dataset, collate), loader.num_workers
         result = Evaluation(comm, modules, source, None, layout, args.seed, workers).run(predict)
     # With no lengths the ranks take consecutive stretches, so this is dataset order.
-    batches = [each for rank in comm.exchange("the predictions", own) for each in rank]
+    batches = _unpadded(
+        trainer, [each for r in comm.exchange("the predictions", own) for each in r]
+    )
     whole = Outputs(*(_joined([b[n] for b in batches], args) for n in range(len(Outputs._fields))))
     metrics = denumpify_detensorize(_metrics(trainer, batches, whole))
     if "loss" in result:
@@ -85,7 +98,7 @@ def evaluation_loop(
 
 def _ready_model(trainer: Any) -> Any:
     args, model = trainer.args, trainer.model
-    if not trainer.accelerator._models:
+    if not compat.has_prepared_a_model(trainer.accelerator):
         model = trainer.accelerator.prepare_model(model, evaluation_mode=True)
     if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
         model = model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
@@ -105,6 +118,55 @@ def _outputs(trainer: Any, batch: Any, loss: Tensor | None, logits: Any, labels:
     if "loss" in wanted and loss is not None:
         losses = loss.repeat(find_batch_size(batch))
     return Outputs(logits, labels, inputs, losses)
+
+
+def _unpadded(trainer: Any, gathered: list[tuple[Outputs, padding.Extents]]) -> list[Outputs]:
+    """The micro-batches' outputs, with each row as it is on any cut."""
+    if not gathered:
+        return []
+    predictions, labels, inputs, losses = zip(*(own for own, _ in gathered), strict=True)
+    extents = [own for _, own in gathered]
+    main, targets = getattr(trainer.model, "main_input_name", "input_ids"), trainer.label_names
+
+    def along(nth: int, tensor: Tensor) -> list[str]:
+        # A classifier's scores may be as many as its input's tokens by chance.
+        if tensor.ndim == 2 and "start_positions" not in targets:
+            return list(targets)
+        return [main, *targets] if nth else [*targets, main]
+
+    keys = list(inputs[0]) if trainer.args.batch_eval_metrics and inputs[0] else [main]
+    columns = [
+        list(predictions),
+        padding.unpadded(labels, extents, lambda nth, _: targets[nth : nth + 1] or ["labels"]),
+        padding.unpadded(inputs, extents, lambda nth, _: keys[nth : nth + 1]),
+    ]
+    if getattr(trainer.args, "predict_with_generate", False):
+        columns[:2] = _generated(trainer, columns[0], columns[1], [e.get(main) for e in extents])
+    else:
+        columns[0] = padding.unpadded(predictions, extents, along)
+    return list(map(Outputs, *columns, losses))
+
+
+def _generated(trainer: Any, tokens: list[Any], labels: list[Any], prompts: list[Any]) -> Any:
+    """Both at least `max_length` wide, as from Seq2SeqTrainer, and padded as the collator pads."""
+    config, model = trainer.model.generation_config, trainer.model.config
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    names = ("pad_token_id", "eos_token_id")
+    pads = (getattr(owner, name, None) for name in names for owner in (config, tokenizer, model))
+    pad = next((each for each in pads if isinstance(each, int)), padding.IGNORED)
+    if all(map(_is_table, tokens)):
+        prompts = [None] * len(prompts) if model.is_encoder_decoder else prompts
+        alone = list(map(partial(padding.generated_alone, pad=pad), tokens, prompts))
+        tokens = padding.widened(alone, config.max_length or 0, pad)
+    if all(map(_is_table, labels)):
+        fill = getattr(trainer.data_collator, "label_pad_token_id", padding.IGNORED)
+        labels = [own.masked_fill(own == padding.IGNORED, fill) for own in labels]
+        labels = padding.widened(labels, config.max_length or 0, fill)
+    return tokens, labels
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2
 
 
 def _joined(pieces: list[Any], args: Any) -> Any:

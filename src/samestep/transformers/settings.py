@@ -12,11 +12,12 @@ from samestep.distributed.communicator import Communicator, current_communicator
 from samestep.distributed.joining import is_main
 from samestep.errors import InputError, warn
 from samestep.integrations.plans import is_shuffled
+from samestep.transformers import compat
 
 _REPLACED_METHODS = {
     "training_step": "Move a custom loss to `compute_loss`, and other work to a callback.",
     "get_batch_samples": "Pass a custom denominator as `count`.",
-    "_get_num_items_in_batch": "Pass a custom denominator as `count`.",
+    compat.COUNT_METHOD: "Pass a custom denominator as `count`.",
 }
 _LOADER_DEFAULTS = {
     "dataloader_prefetch_factor": None,

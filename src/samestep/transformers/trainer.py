@@ -1,8 +1,8 @@
 """`SameStepTrainer`: one turn of Trainer's loop is one whole step of the plan."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,15 +19,14 @@ from samestep.data.source import Source
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
-from samestep.integrations.plans import FORMAT, require_same_plan
 from samestep.integrations.stack import on_fresh_stack
 from samestep.losses.terms import Mean
 from samestep.modules.wrappers import Modules
-from samestep.transformers import predicting, settings
+from samestep.transformers import compat, predicting, reporting, settings
 from samestep.transformers.counting import Counter, as_divisor, input_tokens, number_of_samples
+from samestep.transformers.resuming import Checkpoints
 from samestep.transformers.stepping import Stepper, mean_of
 
-_PLAN_FILE = "samestep_plan.json"
 _COLLECTIVES = {"gather", "gather_for_metrics", "pad_across_processes", "reduce"}
 
 
@@ -99,8 +98,13 @@ class SameStepTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         settings.refuse_unsupported(self)
+        handler = self.callback_handler
+        call = partial(self._call_event, handler.call_event)
         try:
-            with settings.joined_communicator(self.args).together():
+            with (
+                settings.joined_communicator(self.args).together(),
+                compat.replaced(handler, "call_event", call),
+            ):
                 output = on_fresh_stack(super().train, *args, **kwargs)
             return output._replace(training_loss=output.metrics["train_loss"])
         finally:
@@ -114,14 +118,23 @@ class SameStepTrainer(Trainer):
         self._stepper = Stepper(
             feed, settings.joined_communicator(args), self._mean_loss, self._on_nonfinite
         )
-        self.callback_handler.callbacks.insert(0, self._stepper)
+        self._checkpoints = Checkpoints(self, self._stepper)
+        self.callback_handler.callbacks[:0] = [self._stepper, self._checkpoints]
         plan, last = feed.plan, StepSamples(feed.plan, feed.plan.steps)
-        first_epoch = plan.schedule.steps_before(1)
-        batch_size = plan.batch_size or round(plan.size / first_epoch)
+        batch_size = self.get_total_train_batch_size(args)
         # Only a bound: with token budgets or a carried tail, epochs differ in their steps.
         per_epoch = max(map(self._steps_in, range(last.epoch)))
         samples = min(batch_size * plan.steps, plan.size * (last.epoch + (plan.tail == "carry")))
         return last.epoch, per_epoch, plan.size, samples, batch_size, per_epoch, plan.steps
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        """The samples in a step; with a token budget, on average over the first epoch."""
+        if "batch_tokens" not in self._plan_keywords:
+            return int(
+                self._plan_keywords.get("batch_size") or super().get_total_train_batch_size(args)
+            )
+        plan = spec_of(self.plan)
+        return round(plan.size / plan.schedule.steps_before(1))
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """One empty batch stands for the coming step, whose samples `training_step` loads."""
@@ -140,7 +153,8 @@ class SameStepTrainer(Trainer):
                 number, model, optimizer, self.accelerator.scaler, self._clip_norm
             )
         # With these, Trainer steps neither the optimizer nor the scheduler.
-        self.accelerator.sync_gradients, optimizer._is_overflow = applies, not applies
+        self.accelerator.sync_gradients = applies
+        compat.mark_skipped(optimizer, not applies)
         if batches := stepper.batches(number):
             # Trainer adds the operations of `inputs` itself, so one micro-batch is left to it.
             self.current_flos += sum(map(self.floating_point_ops, batches[1:]))
@@ -162,10 +176,7 @@ class SameStepTrainer(Trainer):
         # Trainer's own running sum is float32, and makes up a loss for a step that had none.
         if stepper := self._stepper:
             if self._is_in_loss:
-                warn(
-                    "`log` was called inside `compute_loss`, so it records single micro-batches of "
-                    "rank 0, which follow the layout. Report such values with `compute_metrics`."
-                )
+                self._check_log_in_loss(logs)
             elif "loss" in logs and "learning_rate" in logs:
                 logs["loss"] = mean_of(stepper.unlogged)
                 stepper.unlogged.clear()
@@ -187,38 +198,56 @@ class SameStepTrainer(Trainer):
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
         return predicting.evaluation_loop(
-            self, dataloader, self._counter, prediction_loss_only, ignore_keys, metric_key_prefix
+            self,
+            dataloader,
+            self._counter,
+            self._local_losses,
+            prediction_loss_only,
+            ignore_keys,
+            metric_key_prefix,
         )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if self._stepper and output_dir and _internal_call and self.args.should_save:
-            saved = {
-                "format": FORMAT,
-                "plan": membership(self._running.feed.plan),
-                "unlogged_losses": self._stepper.unlogged,
-            }
-            Path(output_dir, _PLAN_FILE).write_text(json.dumps(saved))
+            self._checkpoints.save(output_dir)
 
-    # Trainer has no public hook for the next five.
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            reporting.correct_card(
+                Path(str(self.args.output_dir), "README.md"), self._plan_keywords
+            )
+
+    # Trainer has no public hook for these.
 
     def _init_training_state(
         self, max_steps: Any, per_epoch: Any, epochs: Any, checkpoint: Any, trial: Any
     ) -> tuple[int, int]:
         """The epochs that are done, and the batches to skip: none, since the step says it all."""
         super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)
-        if checkpoint is not None and (path := Path(checkpoint, _PLAN_FILE)).exists():
-            saved = json.loads(path.read_text())
-            require_same_plan(saved, membership(self._running.feed.plan))
-            self._running.unlogged = saved["unlogged_losses"]
-        elif checkpoint is not None:
-            warn(
-                f"{checkpoint} was not written by SameStepTrainer, whose order of samples differs, "
-                "so the rest of its epoch may repeat some samples and skip others."
-            )
-        if self.state.global_step >= max_steps:
-            return epochs, 0
-        return StepSamples(self._running.feed.plan, self.state.global_step + 1).epoch - 1, 0
+        return 0 if checkpoint is None else self._checkpoints.load(checkpoint, epochs), 0
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._checkpoints.note_settings()
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _run_epoch(self, *args: Any, **loop: Any) -> None:
+        if self._checkpoints.is_epoch_end_due:
+            self._checkpoints.end_epoch(loop)
+        else:
+            super()._run_epoch(*args, **loop)  # type: ignore[no-untyped-call]
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._checkpoints.latest = [grad_norm, kwargs.get("learning_rate")]
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
+    def _evaluate(self, trial: Any, ignore_keys: Any, skip_scheduler: bool = False) -> Any:
+        if skip_scheduler and self.state.global_step:
+            return {}  # `eval_on_start` after a resume, which early stopping would count.
+        return super()._evaluate(trial, ignore_keys, skip_scheduler)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Tensor | None:
         """For `prediction_step`, which may also be called outside an evaluation."""
@@ -247,10 +276,32 @@ class SameStepTrainer(Trainer):
             raise InputError("SameStepTrainer runs its steps only inside `train()`. Call that.")
         return self._stepper
 
+    def _call_event(
+        self, stock: Any, event: str, args: Any, state: Any, control: Any, **objects: Any
+    ) -> Any:
+        if event == "on_epoch_begin" and self._checkpoints.is_epoch_end_due:
+            return control
+        if event != "on_train_begin":
+            return stock(event, args, state, control, **objects)
+        with reporting.showing_step_size(args, self._plan_keywords):
+            return stock(event, args, state, control, **objects)
+
+    def _check_log_in_loss(self, logs: dict[str, float]) -> None:
+        model: Any = self.model
+        fix = "Report such values with `compute_metrics`, or log them from a callback."
+        if not model.training:
+            warn(f"`log` inside an evaluation's loss records single batches of rank 0. {fix}")
+            return
+        number = self.state.global_step + 1
+        if (pieces := sum(map(len, self._running.feed.step(number).shares))) > 1:
+            raise InputError(
+                f"`log` was called inside `compute_loss` with {list(logs)}, but step {number} is "
+                f"cut into {pieces} micro-batches, so one of them would pass for the step. {fix}"
+            )
+
     def _clip_norm(self) -> float | None:
         """The limit that the engine applies as it scales the gradient, unless the user clips."""
-        others = (each for each in type(self).__mro__ if each not in (SameStepTrainer, Trainer))
-        is_users = any("_clip_grad_norm" in vars(each) for each in (self, *others))
+        is_users = compat.overrides_clipping(self, SameStepTrainer)
         return None if is_users or self.args.max_grad_norm <= 0 else self.args.max_grad_norm
 
     def _steps_in(self, epoch: int) -> int:
@@ -261,6 +312,7 @@ class SameStepTrainer(Trainer):
         if self._stepper is not None:
             self._stepper.feed.close()
             self.remove_callback(self._stepper)
+            self.remove_callback(self._checkpoints)
         self._stepper = None
 
     def _make_counter(self) -> Counter:
@@ -286,7 +338,7 @@ class SameStepTrainer(Trainer):
 
     def _mean_loss(self, batch: Any) -> Mean:
         """Each micro-batch is put to `compute_loss` as if it were a whole batch."""
-        batch = self._prepare_inputs(batch)
+        batch = compat.prepared_inputs(self, batch)
         declared, labels = self._counter.declared(batch), batch.get("labels")
         count = number_of_samples(batch) if declared is None else declared
         divisor = as_divisor(declared, self.args.device)
@@ -299,15 +351,12 @@ class SameStepTrainer(Trainer):
     @contextmanager
     def _local_losses(self) -> Iterator[None]:
         """Keep `compute_loss` from the other ranks, and from scaling by their number for DDP."""
-        args, attributes = self.args, vars(self.accelerator)
+        args, accelerator = self.args, self.accelerator
         with ExitStack() as undo:
-            undo.callback(vars(self).update, _is_in_loss=self._is_in_loss)
-            before = args.average_tokens_across_devices
-            undo.callback(vars(args).update, average_tokens_across_devices=before)
-            self._is_in_loss, args.average_tokens_across_devices = True, False
-            for name in _COLLECTIVES - attributes.keys() if args.world_size > 1 else ():
-                attributes[name] = _refuse_collective
-                undo.callback(attributes.pop, name)
+            undo.enter_context(compat.replaced(self, "_is_in_loss", True))
+            undo.enter_context(compat.replaced(args, "average_tokens_across_devices", False))
+            for name in _COLLECTIVES - vars(accelerator).keys() if args.world_size > 1 else ():
+                undo.enter_context(compat.replaced(accelerator, name, _refuse_collective))
             yield
 
 

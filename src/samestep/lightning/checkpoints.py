@@ -1,0 +1,131 @@
+"""What the strategy adds to Lightning's checkpoint, and how a fit takes it up."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from samestep.distributed.communicator import Communicator
+from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
+from samestep.integrations.settings import Settings
+from samestep.lightning import compat, resume
+from samestep.lightning.epoch import Epoch
+from samestep.lightning.loaders import Notify
+from samestep.lightning.logs import Tally
+from samestep.lightning.scopes import Scopes
+from samestep.lightning.steps import Step, StepLoader
+from samestep.lightning.training import Training
+
+
+class Checkpoints:
+    """Those of one `fit`. Make it once the optimizers exist. All ranks call each method."""
+
+    def __init__(
+        self, trainer: Any, training: Training, scopes: Scopes, comm: Communicator, notify: Notify
+    ) -> None:
+        self._trainer = trainer
+        self._training = training
+        self._scopes = scopes
+        self._comm = comm
+        self._notify = notify
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._settings = Settings(trainer.optimizers, schedulers)
+        self._loaded: Mapping[str, Any] | None = None
+        """What a checkpoint held, until training starts."""
+        self._logged_ahead: Mapping[str, Any] | None = None
+        """The same, if its logs hold the coming step already."""
+        self._logged_step = 0
+
+    def additions(self, steps: StepLoader, *, is_whole: bool) -> dict[str, Any]:
+        """`is_whole` is False for a checkpoint of the weights alone."""
+        trainer, own = self._trainer, {"format": FORMAT, "plan": steps.identity}
+        if not is_whole:
+            return {"samestep": own}
+        state = self._loaded or {
+            "due": resume.what_is_due(trainer, steps.sampler),
+            "monitored": resume.monitored_values(trainer),
+            "logs": compat.dump_epoch_logs(trainer),
+            "is_step_logged": self._logged_step > trainer.global_step,
+            "waiting": [c.state_key for c in trainer.callbacks if compat.is_waiting_to_save(c)],
+            "settings": self._settings.dump(),
+            "epochs": steps.feed.plan.epochs,
+        }
+        if steps.sampler.position()[1] or _needs_epoch(state):
+            with self._scopes.as_in_training():
+                own["epoch"] = self._training.epoch_state()
+        return {"samestep": own, "samestep_resume": state}
+
+    def load(self, checkpoint: Mapping[str, Any], steps: StepLoader) -> None:
+        """Call after the loops are restored, and before the optimizers are."""
+        trainer, state = self._trainer, checkpoint.get("samestep_resume")
+        if saved := checkpoint.get("samestep"):
+            require_same_plan(saved, steps.identity)
+            self._training.resumed = saved.get("epoch", self._training.resumed)
+        elif done := trainer.global_step:
+            self._notify(
+                f"The checkpoint was not saved by SameStepStrategy. Training goes on at step "
+                f"{done + 1} of the plan, whichever samples the steps before it held."
+            )
+        if state:
+            self._settings.require_same(state["settings"])
+            require_no_gap(steps.feed.plan, steps.sampler.last_number(), state["epochs"])
+            self._training.resumed = self._training.resumed | {"is_logged": True}
+            self._loaded = state
+            # The unbroken run has no sanity check here, and its hooks may leave traces.
+            trainer.fit_loop.epoch_loop.val_loop.restarting = trainer.global_step > 0
+        if resume.has_stopped_early(trainer):
+            trainer.should_stop = True
+            self._notify(
+                "EarlyStopping had ended the checkpoint's run, so it stays ended. To train on, "
+                "raise its `patience` or remove it."
+            )
+        steps.sampler.restore_epoch()
+
+    def run_fit(self, run: Callable[[], None]) -> None:
+        """Lightning passes over a fit that has no steps left, though their hooks may be due."""
+        loop = self._trainer.fit_loop
+        if self._loaded and self._loaded["due"] and loop.skip:
+            loop.reset()
+            loop.on_run_start()
+            loop.on_run_end()
+        else:
+            run()
+
+    def start_training(self, steps: StepLoader) -> None:
+        trainer, clock = self._trainer, steps.sampler
+        state, self._loaded = self._loaded, None
+        clock.start_training()
+        self._settings.note_training()
+        if state is None:
+            return
+        compat.monitored(trainer).update(trainer.strategy.batch_to_device(state["monitored"]))
+        for callback in trainer.callbacks:
+            if callback.state_key in state["waiting"]:
+                compat.wait_to_save(callback)
+        if clock.position()[1] or _needs_epoch(state):
+            self._restore_logs(state)
+        self._logged_ahead = state if state["is_step_logged"] else None
+        if state["due"]:
+            resume.make_up(trainer, clock, state["due"], lambda: self._last_batch(steps))
+
+    def after_training_step(self) -> None:
+        self._logged_step, self._loaded = self._trainer.global_step + 1, None
+        if self._logged_ahead:
+            self._restore_logs(self._logged_ahead)  # Or the step would count twice.
+            self._logged_ahead = None
+
+    def _restore_logs(self, state: Mapping[str, Any]) -> None:
+        tally = Tally(self._trainer.lightning_module, self._comm, self._notify, training=True)
+        Epoch(tally, self._comm, self._notify, self._training.resumed)  # It loads the metrics.
+        compat.load_epoch_logs(self._trainer, state["logs"])
+
+    def _last_batch(self, steps: StepLoader) -> Any:
+        step = Step(steps.feed, steps.sampler.last_number(), self._trainer, place=1)
+        batch = compat.transferred(self._trainer, step.on_host(0))
+        compat.weigh_later_logs(self._trainer, step.rows)
+        step.end()
+        return batch
+
+
+def _needs_epoch(state: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint from between two epochs holds logs that are still to be reported."""
+    due = state["due"]
+    return bool(state["is_step_logged"] or (due and due["stage"] != "on_train_epoch_start"))

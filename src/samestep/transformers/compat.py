@@ -1,0 +1,67 @@
+"""The private names of transformers and Accelerate that the trainer uses but does not override.
+
+tests/transformers_adapter/test_compat.py pins them, and the overridden ones.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import Trainer
+
+COUNT_METHOD = "_get_num_items_in_batch"
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute on one object for a while."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def prepared_inputs(trainer: Any, batch: Any) -> Any:
+    return trainer._prepare_inputs(batch)
+
+
+def has_prepared_a_model(accelerator: Any) -> bool:
+    return bool(accelerator._models)
+
+
+def mark_skipped(optimizer: Any, is_skipped: bool) -> None:
+    """Trainer does not step the scheduler after what it takes for an overflow."""
+    optimizer._is_overflow = is_skipped
+
+
+def overrides_clipping(trainer: Any, ours: type) -> bool:
+    others = (each for each in type(trainer).__mro__ if each not in (ours, Trainer))
+    return any("_clip_grad_norm" in vars(each) for each in (trainer, *others))
+
+
+def last_logged_step(trainer: Any) -> int:
+    step: int = trainer._globalstep_last_logged
+    return step
+
+
+def set_last_logged_step(trainer: Any, step: int) -> None:
+    trainer._globalstep_last_logged = step
+
+
+def end_epoch(trainer: Any, loop: dict[str, Any], grad_norm: Any, learning_rate: Any) -> None:
+    """The hooks, log, evaluation and save that end an epoch. `loop`: `_run_epoch`'s keywords."""
+    handler = trainer.callback_handler
+    trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+    names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+    trainer._maybe_log_save_evaluate(
+        trainer._tr_loss, grad_norm, *(loop[name] for name in names), learning_rate=learning_rate
+    )
+
+
+def without_seq2seq_padding(trainer: Any) -> Any:
+    """Seq2SeqTrainer pads each batch's labels with the pad token, which then pass for targets."""
+    return replaced(trainer, "_pad_tensors_to_max_len", lambda tensor, length: tensor)

@@ -1,0 +1,39 @@
+"""Names the step's size where Trainer would name a micro-batch's."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from samestep.transformers import compat
+
+
+def _size(keywords: Mapping[str, Any]) -> dict[str, int]:
+    given = (name for name in ("batch_size", "batch_tokens") if name in keywords)
+    return {f"train_{name}": int(keywords[name]) for name in given}
+
+
+def showing_step_size(args: Any, keywords: Mapping[str, Any]) -> Any:
+    """Trackers take their configuration from `args.to_dict()` as training begins."""
+    sizes = {f"total_{name}": size for name, size in _size(keywords).items()}
+    return compat.replaced(args, "to_dict", partial(_with, args, sizes))
+
+
+def _with(args: Any, more: dict[str, int]) -> dict[str, Any]:
+    return {**type(args).to_dict(args), **more}
+
+
+def correct_card(path: Path, keywords: Mapping[str, Any]) -> None:
+    """Put the trainer's keywords in the place of the arguments that they stand for."""
+    card = path.read_text(encoding="utf-8")
+    for name, size in _size(keywords).items():
+        card = re.sub(r"(?m)^- total_train_batch_size: .*\n", "", card)
+        lines = f"- {name}: {size}\n- total_{name}: {size}"
+        card = re.sub(r"(?m)^- train_batch_size: .*$", lines, card)
+    for keyword, name in (("epochs", "num_epochs"), ("steps", "training_steps")):
+        if keyword in keywords:
+            card = re.sub(r"(?m)^- num_epochs: .*$", f"- {name}: {keywords[keyword]}", card)
+    if "seed" in keywords:
+        card = re.sub(r"(?m)^- seed: .*$", rf"\g<0>\n- data_seed: {keywords['seed']}", card)
+    path.write_text(card, encoding="utf-8")

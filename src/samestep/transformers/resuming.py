@@ -1,0 +1,142 @@
+"""What the trainer adds to a checkpoint, so that a resumed run equals an unbroken one."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer_callback import ExportableState
+
+from samestep.data.plan import StepSamples, membership
+from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
+from samestep.integrations.settings import Settings
+from samestep.transformers import compat
+from samestep.transformers.stepping import Stepper
+
+_PLAN_FILE = "samestep_plan.json"
+_RESUME_FILE = "samestep_resume.json"
+
+
+class Checkpoints(TrainerCallback):
+    """Those of one call of `train`."""
+
+    def __init__(self, trainer: Any, stepper: Stepper) -> None:
+        self.is_epoch_end_due = False
+        """Whether the resumed checkpoint was saved after its epoch's last step, before its end."""
+        self.latest: list[Any] = [None, None]
+        """The gradient norm and the rate of the last step, for the log that ends an epoch."""
+        self._trainer = trainer
+        self._stepper = stepper
+        self._plan = stepper.feed.plan
+        self._saved: dict[str, Any] = {}
+        self._settings: Settings | None = None
+        self._is_in_epoch = False
+        self._has_stopped_early = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_in_epoch = True
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_in_epoch = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        settings = self.note_settings()
+        if self._saved:
+            settings.require_same(self._saved["settings"])
+            compat.set_last_logged_step(self._trainer, self._saved["last_logged_step"])
+        settings.note_training()
+
+    def note_settings(self) -> Settings:
+        """Call before the optimizer's state is loaded."""
+        if self._settings is None:
+            optimizer = self._trainer.optimizer
+            while isinstance(optimizer, AcceleratedOptimizer):
+                optimizer = optimizer.optimizer
+            self._settings = Settings([optimizer], [self._trainer.lr_scheduler])
+        return self._settings
+
+    def save(self, folder: str) -> None:
+        unlogged = self._stepper.unlogged
+        plan = {"format": FORMAT, "plan": membership(self._plan), "unlogged_losses": unlogged}
+        Path(folder, _PLAN_FILE).write_text(json.dumps(plan))
+        state = {
+            "is_in_epoch": self._is_in_epoch,
+            "latest": [None if value is None else float(value) for value in self.latest],
+            "last_logged_step": compat.last_logged_step(self._trainer),
+            "settings": self.note_settings().dump(),
+        }
+        Path(folder, _RESUME_FILE).write_text(json.dumps(state))
+
+    def load(self, folder: str, epochs: int) -> int:
+        """Call once Trainer's state is loaded. Returns the epoch to go on in, or `epochs`."""
+        state, plan = self._trainer.state, self._plan
+        done = state.global_step
+        if (path := Path(folder, _PLAN_FILE)).exists():
+            saved = json.loads(path.read_text())
+            require_same_plan(saved, membership(plan))
+            require_no_gap(plan, done, int(state.epoch) if state.epoch % 1 == 0 else None)
+            self._stepper.unlogged = saved["unlogged_losses"]
+        else:
+            warn(
+                f"{folder} was not written by SameStepTrainer, whose order of samples differs, "
+                "so the rest of its epoch may repeat some samples and skip others."
+            )
+        # Trainer would keep the checkpoint's intervals.
+        state.compute_steps(self._trainer.args, plan.steps)
+        self._restore_callbacks()
+        if is_unfinished := done < plan.steps and not self._has_stopped_early:
+            _require_optimizer(folder, done)
+        if (path := Path(folder, _RESUME_FILE)).exists():
+            self._saved = json.loads(path.read_text())
+            self.latest = self._saved["latest"]
+            if self._saved["is_in_epoch"] and done <= plan.steps:
+                last = StepSamples(plan, done)
+                if last.ends_epoch or not is_unfinished:
+                    self.is_epoch_end_due = True
+                    return last.epoch - 1
+        return StepSamples(plan, done + 1).epoch - 1 if is_unfinished else epochs
+
+    def end_epoch(self, loop: dict[str, Any]) -> None:
+        self.is_epoch_end_due = False
+        control = self._trainer.control
+        control.should_log = control.should_evaluate = control.should_save = False
+        is_finished = self._trainer.state.global_step >= self._plan.steps
+        control.should_training_stop = is_finished or self._has_stopped_early
+        compat.end_epoch(self._trainer, loop, *self.latest)
+
+    def _restore_callbacks(self) -> None:
+        """By default Trainer saves the callbacks' states but does not load them."""
+        states, by_name = self._trainer.state.stateful_callbacks, defaultdict(list)
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                by_name[type(callback).__name__].append(callback)
+        for name, callbacks in by_name.items():
+            # Trainer looks each name up when it saves, and adds to a list at every save.
+            saved = states.setdefault(name, [] if callbacks[1:] else callbacks[0].state())
+            saved = saved[-len(callbacks) :] if isinstance(saved, list) else [saved]
+            for callback, own in zip(callbacks, saved, strict=False):
+                vars(callback).update(own.get("attributes", {}))
+                if isinstance(callback, EarlyStoppingCallback):
+                    waited = callback.early_stopping_patience_counter
+                    self._has_stopped_early |= waited >= max(1, callback.early_stopping_patience)
+        if self._has_stopped_early:
+            warn(
+                "EarlyStoppingCallback had ended the checkpoint's run, so it stays ended. To train "
+                "on, raise its patience or remove it."
+            )
+
+
+def _require_optimizer(folder: str, done: int) -> None:
+    for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+        if not Path(folder, name).exists():
+            raise raised_on_all_ranks(
+                CheckpointError(
+                    f"{folder} has no {name}, as with `save_only_model`, so the optimizer and its "
+                    f"schedule would start anew at step {done + 1}. Resume from a whole "
+                    "checkpoint, or load this one's weights and start a new run."
+                )
+            )
