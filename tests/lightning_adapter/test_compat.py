@@ -33,6 +33,7 @@ OF_THE_TRAINER = [
 ]
 OF_THE_PACKAGE = [
     "LightningModule._on_before_batch_transfer",
+    "callbacks.ModelCheckpoint._save_last_checkpoint",
     "trainer.call._call_callback_hooks",
     "trainer.call._call_lightning_module_hook",
     "trainer.call._interrupt",

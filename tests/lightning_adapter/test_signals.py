@@ -1,4 +1,4 @@
-"""Slurm's requeueing and SIGTERM, with the signal in the middle of something and on one rank."""
+"""Slurm's requeueing and stops, with the signal in the middle of something and on one rank."""
 
 import os
 import signal
@@ -6,15 +6,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch.distributed as dist
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from samestep import Plan
 from tests import reference
-from tests.lightning_adapter.fitting import Tagging, assert_curve, column, fit, loader, on
+from tests.lightning_adapter.fitting import (
+    Tagging,
+    assert_curve,
+    column,
+    fit,
+    loader,
+    make_trainer,
+    on,
+)
 from tests.reference import assert_close, sentences
 from tests.tagging import steps_of
 
@@ -45,9 +54,9 @@ class Signalled(Tagging):
         self.reach("update")
 
 
-def run(module, **options):
-    data = loader(DATA, 2)
-    return fit(module, data, {"batch_size": 9}, val=loader(VALIDATION), max_epochs=2, **options)
+def run(module, val=None, **options):
+    data, val = loader(DATA, 2), val or loader(VALIDATION)
+    return fit(module, data, {"batch_size": 9}, val=val, max_epochs=2, **options)
 
 
 def assert_goes_on(checkpoint, done):
@@ -155,3 +164,62 @@ def test_sigterm_stops_all_ranks_after_one_step(ranks, tmp_path, processes, hook
 
     assert on(ranks, processes, stop) == [saved] * processes
     assert_goes_on(tmp_path / "on_exception.ckpt", saved)
+
+
+@pytest.mark.parametrize(
+    ("processes", "number", "hook", "done", "saving"),
+    [
+        (1, signal.SIGTERM, "training", 4, {}),
+        (2, signal.SIGHUP, "training", 2, {"save_weights_only": True}),
+        (2, signal.SIGQUIT, "validation", 5, {}),
+        (1, signal.SIGUSR1, "training", 6, {"save_last": "link"}),
+        (1, signal.SIGINT, "update", 6, {}),
+    ],
+)
+def test_any_stop_saves_and_is_no_success(ranks, tmp_path, processes, number, hook, done, saving):
+    def stop():
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        module = Signalled(number, hook, done)
+        with pytest.raises(SystemExit) as ended:
+            run(module, callbacks=[ModelCheckpoint(tmp_path, **saving)])
+        signal.signal(signal.SIGINT, before)  # Lightning ignores it from then on.
+        assert signal.getsignal(signal.SIGQUIT) is signal.SIG_DFL
+        return ended.value.code, module.trainer.state.status, module.global_step
+
+    code, status, saved = on(ranks, processes, stop)[0]
+    assert (code, status) == (1 if number == signal.SIGINT else 128 + number, "interrupted")
+    assert saved in (done, done + 1, done + 2)
+    expected, rows = reference.train(DATA, steps_of(PLAN), validation=VALIDATION)
+    state, curves = run(Tagging(), resume="last", callbacks=[ModelCheckpoint(tmp_path)])
+    assert_close(state, expected)
+    assert_curve(curves["loss_step"], column(rows, "loss", after=saved))
+    assert_curve(curves["val_loss"], column(rows, "validation", every=5, after=saved - 1))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_validation_workers_outlive_the_signal_but_not_the_fit(tmp_path, persistent):
+    others = set(psutil.Process().children())
+
+    class ToWorkers(Signalled):
+        def on_validation_batch_start(self, *_):
+            workers = set(psutil.Process().children()) - others
+            for worker in workers:
+                worker.terminate()
+            self.workers = workers or self.workers
+
+    module = ToWorkers(signal.SIGTERM, "validation", 10)
+    val = loader(VALIDATION, 1, num_workers=1, persistent_workers=persistent)
+    with pytest.raises(SIGTERMException):
+        run(module, val, callbacks=[ModelCheckpoint(tmp_path)])
+    assert not psutil.wait_procs(module.workers, timeout=20)[1]
+    _, rows = reference.train(DATA, steps_of(PLAN), validation=VALIDATION)
+    assert_curve(module.logger.curves["val_loss"], {5: rows[4]["validation"]})
+    _, curves = run(Tagging(), resume=tmp_path / "last.ckpt")
+    assert_curve(curves["val_loss"], {10: rows[9]["validation"]})
+
+
+def test_a_stopped_validation_is_no_success():
+    with pytest.raises(SIGTERMException, match="143"):
+        make_trainer({"batch_size": 9}).validate(
+            Signalled(signal.SIGTERM, "validation", 0), loader(VALIDATION)
+        )

@@ -1,5 +1,7 @@
 """A resumed `train` against an unbroken one."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -133,3 +135,48 @@ def test_a_checkpoint_without_its_optimizer_is_refused(tmp_path):
     run(tmp_path, EACH_STEP | {"save_only_model": True})
     with pytest.raises(CheckpointError, match="save_only_model"):
         run(tmp_path, {}, 2)
+
+
+def stopped(folder, args, number, training, done):
+    """The status of a run whose last rank is signalled in a forward pass after `done` steps."""
+    before, numbers = signal.getsignal(signal.SIGTERM), [number]
+    trainer = make(folder, args)
+
+    def send(model, _):
+        is_last = trainer.args.process_index + 1 == trainer.args.world_size
+        if is_last and numbers and (model.training, trainer.state.global_step) == (training, done):
+            signal.raise_signal(numbers.pop())
+
+    trainer.model.register_forward_pre_hook(send)
+    with pytest.raises((SystemExit, KeyboardInterrupt)) as ended:
+        trainer.train()
+    signal.signal(signal.SIGTERM, before)
+    return getattr(ended.value, "code", 130)
+
+
+@pytest.mark.parametrize(
+    ("number", "training", "done", "more"),
+    [
+        (signal.SIGTERM, True, 0, {"save_only_model": True}),
+        (signal.SIGTERM, True, 1, {"enable_jit_checkpoint": True, "save_strategy": "no"}),
+        (signal.SIGHUP, True, 2, {"eval_strategy": "epoch"}),
+        (signal.SIGQUIT, False, 3, {"eval_strategy": "epoch"}),
+        (signal.SIGUSR1, False, 4, {}),
+        (signal.SIGINT, False, 6, {}),
+    ],
+)
+def test_a_stop_loses_nothing_and_is_no_success(tmp_path, number, training, done, more):
+    args = WORSENING | PLATEAU | {"eval_strategy": "steps", "eval_steps": 2}
+    args |= {"save_strategy": "steps", "per_device_eval_batch_size": 1} | more
+    assert stopped(tmp_path, args, number, training, done) == 128 + number
+    args |= {"enable_jit_checkpoint": False}
+    assert run(tmp_path, args, done + training) == run(tmp_path / "unbroken", args)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_signal_to_one_rank_stops_all(ranks, tmp_path, training):
+    args = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps"}
+    args |= {"per_device_eval_batch_size": 1}
+    assert ranks(2, stopped, tmp_path, args, signal.SIGHUP, training, 2) == [129, 129]
+    resumed, unbroken = run(tmp_path, args, 2 + training), run(tmp_path / "unbroken", args)
+    np.testing.assert_allclose(*(np.array(r[2], float) for r in (resumed, unbroken)), rtol=1e-9)

@@ -1,10 +1,17 @@
-"""Which signals ask a job to stop, and how its output outlives whoever sent one."""
+"""Turns a request to stop into a note that the ranks act on together at the end of the step."""
 
 import os
 import select
 import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NoReturn
 
-from samestep.errors import STOP_SIGNALS
+from samestep.distributed.communicator import Communicator
+from samestep.errors import STOP_SIGNALS, raised_on_all_ranks
 
 # The reader of a pipe gets the same signal, and takes a moment to die of it.
 _READER_MILLISECONDS = 50
@@ -12,11 +19,40 @@ _READER_MILLISECONDS = 50
 
 def unclaimed_stop_signals(*always: str) -> list[int]:
     """Those of these names, and the others unless the program, or `nohup`, has settled them."""
-    return [
-        number
-        for number in STOP_SIGNALS
-        if number.name in always or signal.getsignal(number) is signal.SIG_DFL
-    ]
+    defaults = (signal.SIG_DFL, signal.default_int_handler)
+    return [n for n in STOP_SIGNALS if n.name in always or signal.getsignal(n) in defaults]
+
+
+@contextmanager
+def stop_requests(comm: Communicator, *always: str) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = unclaimed_stop_signals(*always) if in_main_thread else []
+    previous = {number: signal.signal(number, partial(note_stop, comm)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        comm.own_signal = comm.agreed_signal = 0
+
+
+def note_stop(comm: Communicator, number: int, _: Any) -> None:
+    if number == signal.SIGINT and comm.own_signal == signal.SIGINT:
+        raise KeyboardInterrupt
+    comm.own_signal = number
+    discard_dead_output()
+    if number == signal.SIGINT and comm.rank == 0:
+        with suppress(OSError):  # Not print, which the signal may have interrupted.
+            os.write(2, b"\nsamestep: saving after this step; Ctrl-C again stops at once\n")
+
+
+def stop(number: int, kind: type[SystemExit] = SystemExit) -> NoReturn:
+    """End the process as the signal would have, past any `except Exception`."""
+    if number == signal.SIGINT:
+        raise raised_on_all_ranks(KeyboardInterrupt())
+    with suppress(SystemExit):
+        sys.exit(128 + number)  # W&B takes a run's status from this call, not from the exception.
+    raise raised_on_all_ranks(kind(128 + number))
 
 
 def discard_dead_output() -> None:

@@ -3,6 +3,7 @@
 It serves both of Lightning's packages, so it imports neither. A test pins the names.
 """
 
+import os
 import sys
 import traceback
 from collections import OrderedDict
@@ -59,10 +60,6 @@ def layer_sync(strategy: Any) -> Any:
     return strategy._layer_sync
 
 
-def start_method(strategy: Any) -> Any:
-    return strategy._start_method
-
-
 def correct_step_estimate(trainer: Any, correct: Callable[[Any, Any], Any]) -> None:
     """Pass `estimated_stepping_batches` through `correct`. A property has no hook but its class."""
     if not hasattr(trainer, "corrects_step_estimate"):
@@ -90,15 +87,42 @@ def requeue_handler(trainer: Any) -> Any:
     return trainer._signal_connector._slurm_sigusr_handler_fn
 
 
-def replace_signal_handlers(trainer: Any, stop: Any, requeue: Any, undo: ExitStack) -> None:
-    replace(trainer._signal_connector, "_sigterm_notifier_fn", stop, undo)
-    replace(trainer._signal_connector, "_slurm_sigusr_handler_fn", requeue, undo)
+def replace_requeue_handler(trainer: Any, handler: Any, undo: ExitStack) -> None:
+    replace(trainer._signal_connector, "_slurm_sigusr_handler_fn", handler, undo)
+
+
+def replace_sigterm_handler(trainer: Any, handler: Any, undo: ExitStack) -> None:
+    replace(trainer._signal_connector, "_sigterm_notifier_fn", handler, undo)
     # Lightning's own way to agree costs a collective on every step.
     replace(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None, undo)
 
 
 def note_sigterm(trainer: Any) -> None:
     trainer._signal_connector.received_sigterm = True
+
+
+def is_child_of_rank_zero(trainer: Any) -> bool:
+    strategy, own = (
+        trainer.strategy,
+        module_of(trainer, "plugins.environments").LightningEnvironment,
+    )
+    is_launched = (
+        isinstance(strategy.cluster_environment, own) and strategy._start_method == "popen"
+    )
+    return is_launched and trainer.local_rank > 0
+
+
+def save_last(trainer: Any) -> None:
+    """Save what `ckpt_path="last"` finds, if there is a ModelCheckpoint. Every rank must call."""
+    kind = module_of(trainer, "callbacks").ModelCheckpoint
+    for callback in [each for each in trainer.callbacks if isinstance(each, kind)][:1]:
+        if trainer.is_global_zero and os.path.islink(callback.last_model_path):
+            os.remove(callback.last_model_path)  # Or the save might follow it.
+        with ExitStack() as undo:
+            replace(callback, "save_last", True, undo)
+            replace(callback, "save_weights_only", False, undo)
+            callback._save_last_checkpoint(trainer, {})
+        module_of(trainer, "utilities").rank_zero_info(f"Saved {callback.last_model_path}")
 
 
 # The loops' counters.

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
 from samestep import arguments
 from samestep.arguments import optional_whole_number
+from samestep.distributed.signals import stop_requests
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.plans import require_no_gap
@@ -23,7 +25,7 @@ from samestep.lightning.loaders import Options
 from samestep.lightning.ranks import Ranks
 from samestep.lightning.refusals import check_any, check_fit, check_schedules
 from samestep.lightning.resume import adapt_callback_states
-from samestep.lightning.signals import Signals
+from samestep.lightning.signals import Signals, end
 from samestep.lightning.steps import StepLoader
 from samestep.lightning.training import Training
 from samestep.lightning.validation import Evaluations
@@ -129,6 +131,7 @@ class SameStep(Ranks):
         self._evaluations = Evaluations(
             self.lightning_module, self._comm, count, self._options, self._notify
         )
+        compat.replace_sigterm_handler(trainer, partial(end, trainer), self._undo)
         if trainer.state.fn == "predict":
             return
         # Its sampler would pad the data, and would hide the user's from `process_dataloader`.
@@ -139,6 +142,7 @@ class SameStep(Ranks):
             self._earlier_epochs = self._steps.feed.plan.epochs if self._steps else None
             self._steps = self._checkpoints = None
             self._signals = Signals(trainer, self._comm, self._undo)
+            self._evaluations.between_batches = self._signals.look
             clipping = Clipping(trainer, self._undo)
             self._training = Training(
                 trainer, self._comm, count, clipping, self._on_nonfinite, self._notify
@@ -151,7 +155,8 @@ class SameStep(Ranks):
 
     def _run_fit(self, run: Any) -> None:
         assert self._checkpoints is not None
-        on_fresh_stack(self._checkpoints.run_fit, run)
+        with stop_requests(self._comm):
+            on_fresh_stack(self._checkpoints.run_fit, run)
 
     def setup(self, trainer: Any) -> None:
         if trainer.state.fn != "predict":
@@ -215,11 +220,8 @@ class SameStep(Ranks):
         assert self._checkpoints is not None
         self._checkpoints.start_training(self._steps)
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._signals.before_step()
-
     def on_train_end(self) -> None:
-        self._signals.after_training()
+        self._signals.look()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
@@ -234,7 +236,6 @@ class SameStep(Ranks):
             self._is_in_step = False
         assert self._checkpoints is not None
         self._checkpoints.after_training_step()
-        self._signals.after_gradient()
         return output
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:

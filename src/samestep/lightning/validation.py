@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import cycle
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+import torch
 
+from samestep.data.prefetch import Prefetcher
 from samestep.data.source import Request
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
@@ -20,35 +23,6 @@ from samestep.lightning.scopes import Scopes
 from samestep.rng.generators import seed_all
 from samestep.rng.keys import Purpose, key, keys
 
-_WORKER_SETTINGS = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-)
-
-
-class _Batches(Dataset[Any]):
-    def __init__(self, source: LoaderSource, batches: list[list[int]], seed: int) -> None:
-        self._source = source
-        self._batches = batches
-        self._seed = seed
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __getitem__(self, place: int) -> Any:
-        indices = np.array(self._batches[place], np.int64)
-        sample_keys = partial(keys, key(self._seed, Purpose.EVALUATION, Purpose.SAMPLE), indices)
-        collate_key = key(self._seed, Purpose.EVALUATION, Purpose.COLLATE, int(indices[0]))
-        return self._source.load(Request(indices, sample_keys, collate_key))
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
 
 class Evaluations:
     """Runs the evaluation steps of a Trainer's call, and reduces what they log."""
@@ -60,8 +34,10 @@ class Evaluations:
         self.comm = comm
         self.seed = options.run_seed
         self.notify = notify
-        self.fetched: list[tuple[int, int]] = []
-        """The place and rows of each batch that was loaded since the last step."""
+        self.fetched: list[tuple[int, int, bool]] = []
+        """Of each batch loaded since the last step: its place, rows, and if all ranks have one."""
+        self.between_batches: Callable[[], None] = lambda: None
+        self.loaders: WeakSet[EvaluationLoader] = WeakSet()
         self._module = module
         self._tally: Tally | None = None
         self._options = options
@@ -70,10 +46,15 @@ class Evaluations:
     def attach(self, trainer: Any, undo: ExitStack) -> None:
         loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
         self.in_fit, *_ = [Scopes(trainer, loop, undo) for loop in loops]
+        undo.callback(self._close_loaders)
         for loop in loops:
             limit = "limit_test_batches" if loop is trainer.test_loop else "limit_val_batches"
             compat.process_loaders(loop, partial(EvaluationLoader, evaluations=self), undo)
             compat.wrap(loop, "setup_data", partial(self._set_up, trainer, limit), undo)
+
+    def _close_loaders(self) -> None:
+        for loader in self.loaders:
+            loader.close()
 
     def _set_up(self, trainer: Any, name: str, stock: Callable[[], None]) -> None:
         """Take the limit from Lightning, which would count each rank's batches."""
@@ -100,7 +81,9 @@ class Evaluations:
                 "Several evaluation loaders are combined into one batch, which would repeat or "
                 'drop samples. Pass a list of loaders, or a CombinedLoader in "sequential" mode.'
             )
-        place, rows = self.fetched.pop()
+        place, rows, is_on_all_ranks = self.fetched.pop()
+        if is_on_all_ranks:
+            self.between_batches()
         if self._tally is None or place == 0:
             self._tally = Tally(self._module, self.comm, self.notify, training=False)
         tally, weight = self._tally, self._count(batch, rows)
@@ -132,25 +115,48 @@ class EvaluationLoader(StandIn):
             raise raised_on_all_ranks(
                 InputError(f"{problem}, but Lightning needs a batch on each. Use fewer.")
             )
+        evaluations.loaders.add(self)
         self._evaluations = evaluations
         self._batches = batches[comm.rank :: comm.size]
-        self._stream = DataLoader(
-            _Batches(source, self._batches, evaluations.seed),
-            batch_size=None,
-            collate_fn=_as_it_is,
-            **{name: getattr(loader, name) for name in _WORKER_SETTINGS},
-        )
+        self._shared = len(batches) // comm.size
+        """How many batches every rank has."""
+        self._source = source
+        self._stream: Prefetcher | None = None
+        self._is_midway = False
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        seed = self._evaluations.seed
-        for place, batch in enumerate(self._stream):
-            indices = self._batches[place]
-            self._evaluations.fetched.append((place, len(indices)))
-            seed_all(key(seed, Purpose.EVALUATION, Purpose.MODEL, indices[0]))
+        evaluations, loader = self._evaluations, self._loader
+        if self._is_midway:
+            self.close()
+        if self._stream is None:
+            order = cycle(self._batches) if loader.persistent_workers else self._batches
+            requests = ((None, self._request(indices)) for indices in order)
+            pin = loader.pin_memory and torch.accelerator.is_available()
+            self._stream = Prefetcher(self._source, requests, loader.num_workers, pin)
+        stream = self._stream
+        for place, indices in enumerate(self._batches):
+            self._is_midway = True
+            _, batch = next(stream)
+            self._is_midway = place + 1 < len(self)
+            if not (self._is_midway or loader.persistent_workers):
+                self.close()
+            evaluations.fetched.append((place, len(indices), place < self._shared))
+            seed_all(key(evaluations.seed, Purpose.EVALUATION, Purpose.MODEL, indices[0]))
             yield batch
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = None
+
+    def _request(self, batch: list[int]) -> Request:
+        seed, indices = self._evaluations.seed, np.array(batch, np.int64)
+        sample_keys = partial(keys, key(seed, Purpose.EVALUATION, Purpose.SAMPLE), indices)
+        collate_key = key(seed, Purpose.EVALUATION, Purpose.COLLATE, batch[0])
+        return Request(indices, sample_keys, collate_key)
 
 
 def _all_batches(loader: Any, size: int, evaluations: Evaluations) -> list[list[int]]:

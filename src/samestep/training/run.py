@@ -11,6 +11,7 @@ from samestep.arguments import optional_whole_number, whole_number
 from samestep.checkpoint import pending
 from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.source import Collate, Source, dataset_size
+from samestep.distributed import signals
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError
@@ -18,7 +19,6 @@ from samestep.loggers.progress import say
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.rng.generators import preserved
-from samestep.training import preemption
 from samestep.training.bitwise import refuse_unrepeatable, repeatable_kernels, what_bits_depend_on
 from samestep.training.directory import RunDirectory
 from samestep.training.outputs import Outputs
@@ -183,7 +183,7 @@ class Run:
         stack.enter_context(
             pending.offered(directory.path, lambda name: directory.unwritten(self._open_step, name))
         )
-        stack.enter_context(preemption.stop_requests(self._comm))
+        stack.enter_context(signals.stop_requests(self._comm, "SIGTERM", "SIGINT", "SIGUSR1"))
         if self._comm.rank == 0 and done:
             path, total = directory.path, self._plan.steps
             if self._is_finished:
@@ -254,7 +254,7 @@ class Run:
                 self._save([None], step)
             if self._comm.rank == 0:
                 say(f"stopped and saved at step {self._finished_steps}; run again to go on")
-            preemption.stop(number)
+            signals.stop(number)
 
     def _make_directory(self, directory: Any, keep: int | None) -> RunDirectory | None:
         if directory is None:

@@ -52,13 +52,15 @@ def set_last_logged_step(trainer: Any, step: int) -> None:
     trainer._globalstep_last_logged = step
 
 
-def end_epoch(trainer: Any, loop: dict[str, Any], grad_norm: Any, learning_rate: Any) -> None:
-    """The hooks, log, evaluation and save that end an epoch. `loop`: `_run_epoch`'s keywords."""
-    handler = trainer.callback_handler
-    trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+def save_checkpoint(trainer: Any, trial: Any) -> None:
+    trainer._save_checkpoint(trainer.model_wrapped, trial)
+
+
+def log_evaluate_save(trainer: Any, loop: dict[str, Any], grad_norm: Any, rate: Any) -> None:
+    """What `trainer.control` asks for. `loop`: `_run_epoch`'s keywords."""
     names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
     trainer._maybe_log_save_evaluate(
-        trainer._tr_loss, grad_norm, *(loop[name] for name in names), learning_rate=learning_rate
+        trainer._tr_loss, grad_norm, *(loop[name] for name in names), learning_rate=rate
     )
 
 

@@ -43,11 +43,15 @@ def evaluation_loop(
     loss_only: bool,
     ignore_keys: list[str] | None,
     prefix: str,
+    give_up: Callable[[], None] | None,
 ) -> EvalLoopOutput:
+    """With `give_up`, a stop signal cuts the evaluation short, and that function ends it."""
     args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
     own: list[tuple[Outputs, padding.Extents]] = []
 
     def predict(loaded: Any) -> dict[str, Mean]:
+        if give_up and comm.own_signal:
+            return {}
         batch, extents = (loaded, {}) if loss_only else loaded
         unchanged = map_leaves(batch, lambda leaf: leaf)  # A loss may pop the labels.
         with local_losses(), compat.without_seq2seq_padding(trainer):
@@ -84,6 +88,8 @@ def evaluation_loop(
         collate = collate if loss_only else partial(padding.collate_and_measure, collate)
         source, workers = Source(loader.dataset, collate), loader.num_workers
         result = Evaluation(comm, modules, source, None, layout, args.seed, workers).run(predict)
+    if give_up:
+        give_up()
     # With no lengths the ranks take consecutive stretches, so this is dataset order.
     batches = _unpadded(
         trainer, [each for r in comm.exchange("the predictions", own) for each in r]

@@ -11,6 +11,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_callback import ExportableState
 
 from samestep.data.plan import StepSamples, membership
+from samestep.distributed.signals import stop
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
@@ -25,8 +26,10 @@ class Checkpoints(TrainerCallback):
     """Those of one call of `train`."""
 
     def __init__(self, trainer: Any, stepper: Stepper) -> None:
-        self.is_epoch_end_due = False
-        """Whether the resumed checkpoint was saved after its epoch's last step, before its end."""
+        self.is_due = False
+        """Whether the resumed checkpoint was saved before an evaluation, or its epoch's end."""
+        self.is_epoch_over = False
+        """Whether something is due, and no step of that epoch."""
         self.latest: list[Any] = [None, None]
         """The gradient norm and the rate of the last step, for the log that ends an epoch."""
         self._trainer = trainer
@@ -35,13 +38,19 @@ class Checkpoints(TrainerCallback):
         self._saved: dict[str, Any] = {}
         self._settings: Settings | None = None
         self._is_in_epoch = False
+        self._saved_at: tuple[int, bool] | None = None
         self._has_stopped_early = False
+        self._interrupted: list[bool] = []
+        """`should_evaluate` and `should_save`, if a stop came before the evaluation's end."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_in_epoch = True
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_in_epoch = False
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saved_at = state.global_step, self._is_in_epoch
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         settings = self.note_settings()
@@ -65,6 +74,7 @@ class Checkpoints(TrainerCallback):
         Path(folder, _PLAN_FILE).write_text(json.dumps(plan))
         state = {
             "is_in_epoch": self._is_in_epoch,
+            "interrupted": self._interrupted,
             "latest": [None if value is None else float(value) for value in self.latest],
             "last_logged_step": compat.last_logged_step(self._trainer),
             "settings": self.note_settings().dump(),
@@ -93,20 +103,46 @@ class Checkpoints(TrainerCallback):
         if (path := Path(folder, _RESUME_FILE)).exists():
             self._saved = json.loads(path.read_text())
             self.latest = self._saved["latest"]
-            if self._saved["is_in_epoch"] and done <= plan.steps:
+            is_in_epoch = self._saved["is_in_epoch"]
+            if (is_in_epoch or self._saved["interrupted"]) and 0 < done <= plan.steps:
                 last = StepSamples(plan, done)
-                if last.ends_epoch or not is_unfinished:
-                    self.is_epoch_end_due = True
+                self.is_epoch_over = last.ends_epoch or not is_unfinished
+                if self.is_epoch_over or self._saved["interrupted"]:
+                    self.is_due = True
                     return last.epoch - 1
         return StepSamples(plan, done + 1).epoch - 1 if is_unfinished else epochs
 
-    def end_epoch(self, loop: dict[str, Any]) -> None:
-        self.is_epoch_end_due = False
-        control = self._trainer.control
-        control.should_log = control.should_evaluate = control.should_save = False
-        is_finished = self._trainer.state.global_step >= self._plan.steps
+    def make_up(self, loop: dict[str, Any]) -> bool:
+        """Do what was due. Returns whether the epoch goes on."""
+        trainer, is_over = self._trainer, self.is_epoch_over
+        self.is_due = self.is_epoch_over = False
+        self._is_in_epoch = self._saved["is_in_epoch"]
+        control, is_finished = trainer.control, trainer.state.global_step >= self._plan.steps
         control.should_training_stop = is_finished or self._has_stopped_early
-        compat.end_epoch(self._trainer, loop, *self.latest)
+        control.should_log = False
+        control.should_evaluate, control.should_save = self._saved["interrupted"] or (False, False)
+        compat.log_evaluate_save(trainer, loop, *self.latest)
+        if not (is_over or trainer.control.should_training_stop):
+            return True
+        if self._is_in_epoch:
+            handler = trainer.callback_handler
+            trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            compat.log_evaluate_save(trainer, loop, *self.latest)
+        return False
+
+    def stop_if_asked(self, trial: Any, interrupted: list[bool]) -> None:
+        """Save and end the process, if the ranks have agreed on a signal. Every rank must call."""
+        if not (number := self._stepper.comm.agreed_signal):
+            return
+        trainer, self._interrupted = self._trainer, interrupted
+        if trainer.args.save_strategy != "no" or trainer.args.enable_jit_checkpoint:
+            is_saved = self._saved_at == (trainer.state.global_step, self._is_in_epoch)
+            if interrupted or not is_saved or trainer.args.save_only_model:
+                with compat.replaced(trainer.args, "save_only_model", False):
+                    compat.save_checkpoint(trainer, trial)
+            # torchrun kills the other ranks once one has ended.
+            self._stepper.comm.exchange("the last save", None)
+        stop(number)
 
     def _restore_callbacks(self) -> None:
         """By default Trainer saves the callbacks' states but does not load them."""

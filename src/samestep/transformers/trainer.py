@@ -1,6 +1,6 @@
 """`SameStepTrainer`: one turn of Trainer's loop is one whole step of the plan."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from samestep import arguments
 from samestep.data.feed import Feed
 from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
 from samestep.data.source import Source
+from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
@@ -85,6 +86,7 @@ class SameStepTrainer(Trainer):
         self._on_nonfinite = on_nonfinite
         self._stepper: Stepper | None = None
         self._is_in_loss = False
+        self._give_up: Callable[[], None] | None = None
         super().__init__(*trainer_arguments, **trainer_keywords)
         settings.refuse_unsupported(self)
         settings.warn_of_unused(self.args)
@@ -100,12 +102,18 @@ class SameStepTrainer(Trainer):
         settings.refuse_unsupported(self)
         handler = self.callback_handler
         call = partial(self._call_event, handler.call_event)
+        comm = settings.joined_communicator(self.args)
+        # Trainer's own handler may save within a step, on one rank, and then reports a success.
+        taken = ["SIGTERM"] if self.args.enable_jit_checkpoint else []
         try:
             with (
-                settings.joined_communicator(self.args).together(),
+                comm.together(),
+                stop_requests(comm, *taken),
                 compat.replaced(handler, "call_event", call),
             ):
                 output = on_fresh_stack(super().train, *args, **kwargs)
+                if number := max(comm.exchange("the end of training", comm.own_signal)):
+                    stop(number)
             return output._replace(training_loss=output.metrics["train_loss"])
         finally:
             self._close_stepper()
@@ -205,6 +213,7 @@ class SameStepTrainer(Trainer):
             prediction_loss_only,
             ignore_keys,
             metric_key_prefix,
+            self._give_up,
         )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -233,21 +242,26 @@ class SameStepTrainer(Trainer):
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _run_epoch(self, *args: Any, **loop: Any) -> None:
-        if self._checkpoints.is_epoch_end_due:
-            self._checkpoints.end_epoch(loop)
-        else:
+        if not self._checkpoints.is_due or self._checkpoints.make_up(loop):
             super()._run_epoch(*args, **loop)  # type: ignore[no-untyped-call]
 
     def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._checkpoints.latest = [grad_norm, kwargs.get("learning_rate")]
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        self._checkpoints.stop_if_asked(trial, [])
 
     def _evaluate(self, trial: Any, ignore_keys: Any, skip_scheduler: bool = False) -> Any:
         if skip_scheduler and self.state.global_step:
             return {}  # `eval_on_start` after a resume, which early stopping would count.
-        return super()._evaluate(trial, ignore_keys, skip_scheduler)
+        due = [] if skip_scheduler else [True, self.control.should_save]
+        self._checkpoints.stop_if_asked(trial, due)
+        # With several datasets, a resume would log the finished ones again.
+        give_up = partial(self._checkpoints.stop_if_asked, trial, due)
+        is_one = not isinstance(self.eval_dataset, dict)
+        with compat.replaced(self, "_give_up", give_up if is_one else None):
+            return super()._evaluate(trial, ignore_keys, skip_scheduler)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Tensor | None:
         """For `prediction_step`, which may also be called outside an evaluation."""
@@ -279,7 +293,7 @@ class SameStepTrainer(Trainer):
     def _call_event(
         self, stock: Any, event: str, args: Any, state: Any, control: Any, **objects: Any
     ) -> Any:
-        if event == "on_epoch_begin" and self._checkpoints.is_epoch_end_due:
+        if event == "on_epoch_begin" and self._checkpoints.is_epoch_over:
             return control
         if event != "on_train_begin":
             return stock(event, args, state, control, **objects)
