@@ -147,3 +147,11 @@ def test_scaling_is_labelled_and_sourced():
 )
 def test_bad_input_names_the_flag_to_change(arguments, message):
     assert message in read(f"{arguments} --epochs 1", exit_code=2)
+
+
+def test_too_many_epochs_to_pack_are_refused_with_the_limit(tmp_path):
+    (tmp_path / "lengths").write_text("3\n4\n5\n6\n")
+    budget = f"--lengths {tmp_path / 'lengths'} --batch-tokens 10"
+    assert "the limit for 4 lengths is 99,206" in read(f"{budget} --epochs 1e9", exit_code=2)
+    assert ask(f"{budget} --steps 1e15")["total_steps"] == 10**15
+    assert ask("--samples 1e15 --batch-size 1e15 --epochs 1e15")["total_steps"] == 10**15

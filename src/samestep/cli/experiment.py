@@ -3,10 +3,16 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from samestep.data.plan import Plan
 from samestep.errors import InputError
+
+# Under a token budget every epoch is packed, which takes about 10 seconds for this many samples.
+_MOST_PACKED = 5 * 10**7
+_PACKED_FOR_AN_EPOCH = 500
+_EPOCHS_OF_ANY_SIZE = 10
 
 
 class Tail(NamedTuple):
@@ -38,6 +44,15 @@ class Experiment:
 
     @cached_property
     def plan(self) -> Plan:
+        # A fair drop packs each epoch several times.
+        work = (self.samples + _PACKED_FOR_AN_EPOCH) * (5 if self.tail == "drop" else 1)
+        most = max(_EPOCHS_OF_ANY_SIZE, _MOST_PACKED // work)
+        if self.batch_tokens and not (self.batch_size or self.steps) and (self.epochs or 0) > most:
+            raise InputError(
+                f"--epochs is {self.epochs:,}, but the limit for {self.samples:,} lengths is "
+                f"{most:,}: under --batch-tokens each epoch is packed to count its steps. Give "
+                "fewer epochs, or the run's length with --steps."
+            )
         return Plan(self.samples, lengths=self.lengths, **self.options())
 
     @cached_property
@@ -95,7 +110,9 @@ def even_layout(
         return EvenLayout(processes, rows, accumulation)
     if remainder:
         return None
-    limit = micro_batch or share
-    small = [rows for rows in range(1, min(limit, math.isqrt(share)) + 1) if share % rows == 0]
-    rows = max(rows for rows in small + [share // rows for rows in small] if rows <= limit)
+    limit, root = micro_batch or share, math.isqrt(share)
+    # The divisors from the largest down: those above the root are found by their cofactors.
+    large = (share // n for n in range(-(-share // limit), root + 1) if share % n == 0)
+    small = (n for n in range(min(limit, root), 0, -1) if share % n == 0)
+    rows = next(chain(large, small))
     return EvenLayout(processes, rows, share // rows)
