@@ -42,11 +42,16 @@ def test_a_resumed_run_matches_the_whole_batch(tmp_path, processes):
 
 
 @pytest.mark.parametrize("kind", ["transformer", "cnn"])
-def test_bitwise_repeats(tmp_path, kind):
-    def train(processes):
-        return ss.launch(noisy_job.train, kind, tmp_path / str(processes), processes=processes)
+def test_a_bitwise_run_repeats_in_another_process(tmp_path, kind):
+    launched = ss.launch(noisy_job.train, kind, tmp_path / "there", processes=1)
+    assert launched == noisy_job.train(kind, tmp_path / "here")
 
-    assert train(min(2, torch.cuda.device_count())) == noisy_job.train(kind, tmp_path / "here")
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("kind", ["transformer", "cnn"])
+def test_two_gpus_end_on_the_bits_of_one(tmp_path, kind):
+    launched = ss.launch(noisy_job.train, kind, tmp_path / "two", processes=2)
+    assert launched == noisy_job.train(kind, tmp_path / "one")
 
 
 def steps_on_gpu(loss, **options):
