@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import CheckError
-from .layouts import Layout
+from .layouts import TrialLayout
 
 PLACEHOLDERS = ("processes", "micro_batch", "accumulation", "batch_size")
 # A bare word in braces. JSON has quotes or colons there, and ${name} belongs to Hydra.
@@ -29,14 +29,14 @@ class Command:
     """The script, or `-m` and a module."""
     arguments: tuple[str, ...]
 
-    def argv(self, layout: Layout) -> list[str]:
+    def argv(self, layout: TrialLayout) -> list[str]:
         def value(match: re.Match[str]) -> str:
             return str(getattr(layout, match[1])) if match[1] in PLACEHOLDERS else match[0]
 
         return [*self.python, *self.target, *(_PLACEHOLDER.sub(value, a) for a in self.arguments)]
 
 
-def parse_command(words: Sequence[str], layouts: Sequence[Layout], cwd: Path) -> Command:
+def parse_command(words: Sequence[str], layouts: Sequence[TrialLayout], cwd: Path) -> Command:
     python, rest = _split_interpreter(list(words))
     if not rest or rest == ["-m"]:
         raise CheckError(
@@ -79,7 +79,7 @@ def _split_interpreter(words: list[str]) -> tuple[list[str], list[str]]:
     return python, words
 
 
-def _check_placeholders(command: Command, layouts: Sequence[Layout]) -> None:
+def _check_placeholders(command: Command, layouts: Sequence[TrialLayout]) -> None:
     known = ", ".join(f"{{{name}}}" for name in PLACEHOLDERS)
     for argument in command.arguments:
         for name in _PLACEHOLDER.findall(argument):
@@ -87,7 +87,7 @@ def _check_placeholders(command: Command, layouts: Sequence[Layout]) -> None:
                 close = difflib.get_close_matches(name.lower(), PLACEHOLDERS, 1, 0.5)
                 hint = f" Did you mean {{{close[0]}}}?" if close else ""
                 raise CheckError(f"{{{name}}} is an unknown placeholder.{hint} Known: {known}.")
-    seen: dict[tuple[object, ...], Layout] = {}
+    seen: dict[tuple[object, ...], TrialLayout] = {}
     for layout in layouts:
         other = seen.setdefault((layout.processes, *command.argv(layout)), layout)
         if other != layout:
@@ -110,7 +110,7 @@ def count_gpus(command: Command) -> int:
         return 0  # The first run will show what is wrong with torch.
 
 
-def require_gpus(layouts: Sequence[Layout], gpus: int) -> None:
+def require_gpus(layouts: Sequence[TrialLayout], gpus: int) -> None:
     widest = max(layouts, key=lambda layout: layout.processes)
     if 0 < gpus < widest.processes:
         raise CheckError(

@@ -13,13 +13,13 @@ from .command import Command, count_gpus, parse_command, require_gpus
 from .compare.epochs import find_epochs
 from .compare.feed import Feed, needs_feeding, plan_feed
 from .compare.study import Trial
-from .compare.timeline import Run, choose_identity
+from .compare.timeline import RecordedRun, choose_identity
 from .diagnose.conclude import conclude
 from .errors import CheckError
 from .events import Settings, Update
-from .findings import CAUSES, TIMEOUT, Result
+from .findings import CAUSES, TIMEOUT, CheckResult
 from .launch import Recording, record
-from .layouts import Layout
+from .layouts import TrialLayout
 from .outcomes import alone_error, needs_torchrun, require_usable, stayed_alone
 
 Progress = Callable[[str, int], None]
@@ -37,9 +37,9 @@ class Experiment:
     _torchrun: bool = False
     _as_launcher: bool = False
     _runs: int = 0
-    _feeds: dict[Layout, dict[str, Any]] = field(default_factory=dict)
+    _feeds: dict[TrialLayout, dict[str, Any]] = field(default_factory=dict)
 
-    def run(self, layout: Layout, label: str = "", **options: Any) -> Recording:
+    def run(self, layout: TrialLayout, label: str = "", **options: Any) -> Recording:
         self._runs += 1
         directory, store = self.scratch / str(self._runs), self.scratch / "store"
         store.mkdir(exist_ok=True)
@@ -82,7 +82,7 @@ class Experiment:
         require_usable(recording, self.timeout)
         return recording
 
-    def trials(self, layouts: Sequence[Layout]) -> list[Trial]:
+    def trials(self, layouts: Sequence[TrialLayout]) -> list[Trial]:
         reference = self.run(layouts[0], reference=True)
         if reference.ending == "stopped":
             self.steps = max(e.number for e in reference.ranks[0] if isinstance(e, Update))
@@ -91,9 +91,9 @@ class Experiment:
             self.steps = 2 * sum(isinstance(e, Update) for e in reference.ranks[0]) + 2
         return [Trial(reference), *(self._trial(layout, reference) for layout in layouts[1:])]
 
-    def _trial(self, layout: Layout, reference: Recording) -> Trial:
+    def _trial(self, layout: TrialLayout, reference: Recording) -> Trial:
         trial = Trial(self.run(layout))
-        theirs, ours = runs = [Run(reference), Run(trial.own)]
+        theirs, ours = runs = [RecordedRun(reference), RecordedRun(trial.own)]
         choose_identity(runs)
         find_epochs(runs)
         if trial.own.ending in ("failed", "hung") or not needs_feeding(theirs, ours):
@@ -130,7 +130,7 @@ class Experiment:
 
 def check(
     words: Sequence[str],
-    layouts: Sequence[Layout],
+    layouts: Sequence[TrialLayout],
     *,
     steps: int | None = None,
     accept: Collection[str] = (),
@@ -138,7 +138,7 @@ def check(
     cwd: Path | None = None,
     progress: Progress = lambda *_: None,
     growth: bool = True,
-) -> Result:
+) -> CheckResult:
     """Run a script under each layout and name what differs. The first is the reference.
 
     With `growth`, a script with no fault is run once more, to see how fast rounding grows.

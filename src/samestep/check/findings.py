@@ -57,7 +57,7 @@ class Curves:
 
 
 @dataclass
-class Result:
+class CheckResult:
     command: str
     layouts: list[str]
     steps: int

@@ -15,7 +15,7 @@ import psutil
 
 from .command import Command, count_gpus
 from .events import Collective, End, Event, Reader, Settings, Update
-from .layouts import Layout
+from .layouts import TrialLayout
 from .record.shield import remove_created
 
 _BOOT = Path(__file__).parent / "record" / "boot"
@@ -26,7 +26,7 @@ _INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SAMESTEP_
 
 @dataclass
 class Recording:
-    layout: Layout
+    layout: TrialLayout
     ranks: list[list[Event]]
     ending: str
     """`finished`, `stopped` at the step limit, `failed` or `hung`."""
@@ -36,7 +36,7 @@ class Recording:
 
 def record(
     command: Command,
-    layout: Layout,
+    layout: TrialLayout,
     settings: Settings,
     directory: Path,
     *,
@@ -119,7 +119,7 @@ def _environment(directory: Path) -> dict[str, str]:
 def _watch(
     process: "subprocess.Popen[bytes]",
     reader: Reader,
-    layout: Layout,
+    layout: TrialLayout,
     timeout: float,
     progress: Callable[[int], None],
 ) -> str:

@@ -6,7 +6,7 @@ import signal
 from .errors import CheckError
 from .events import Backward, End, Fact, Start, Update
 from .launch import Recording, first_mismatch
-from .layouts import Layout
+from .layouts import TrialLayout
 
 _COMMUNICATION = re.compile(
     r"gloo|NCCL|Connection (closed|reset)|Timed out waiting|Dist(Backend|Network)Error"
@@ -30,7 +30,7 @@ def stayed_alone(recording: Recording) -> str | None:
     return facts["framework"] if "alone" in facts and facts.get("framework") in _TO_JOIN else None
 
 
-def alone_error(layout: Layout, framework: str) -> CheckError:
+def alone_error(layout: TrialLayout, framework: str) -> CheckError:
     return CheckError(
         f"On {layout} each process trained by itself, unaware of the others. " + _TO_JOIN[framework]
     )

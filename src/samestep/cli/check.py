@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from samestep.check.errors import CheckError
-from samestep.check.findings import CAUSES, TIMEOUT, Result
-from samestep.check.layouts import Layout, parse_layouts, telling_layouts
+from samestep.check.findings import CAUSES, TIMEOUT, CheckResult
+from samestep.check.layouts import TrialLayout, parse_layouts, telling_layouts
 
 _FILE = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
 _NOTICE = (
@@ -108,7 +108,7 @@ def check(
     raise SystemExit(1 if result.failures else 0)
 
 
-def _choose_layouts(text: str | None, batch_size: int | None) -> list[Layout]:
+def _choose_layouts(text: str | None, batch_size: int | None) -> list[TrialLayout]:
     if text is not None and batch_size is None:
         return parse_layouts(text)
     if text is None and batch_size is not None:
@@ -155,7 +155,7 @@ def _progress() -> Iterator[Callable[[str, int], None]]:
         yield update
 
 
-def _deliver(result: Result, json_path: Path | None, report: Path | None) -> None:
+def _deliver(result: CheckResult, json_path: Path | None, report: Path | None) -> None:
     from rich.console import Console
 
     from samestep.check.report import data, terminal

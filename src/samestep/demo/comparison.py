@@ -6,11 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from samestep.demo.loops import Layout, Outcome, train_both
+from samestep.demo.loops import DemoLayout, Outcome, train_both
 from samestep.demo.picture import draw
 from samestep.distributed.launch.launcher import launch
 
-LAYOUTS = [Layout(1, 32, 1), Layout(1, 8, 4), Layout(2, 4, 4)]
+LAYOUTS = [DemoLayout(1, 32, 1), DemoLayout(1, 8, 4), DemoLayout(2, 4, 4)]
 
 
 def compare(steps: int, picture: Path) -> None:
@@ -31,7 +31,7 @@ def compare(steps: int, picture: Path) -> None:
     console.print(f"The curves are in {picture}", soft_wrap=True)
 
 
-def _table(outcomes: dict[Layout, dict[str, Outcome]]) -> Table:
+def _table(outcomes: dict[DemoLayout, dict[str, Outcome]]) -> Table:
     first = outcomes[LAYOUTS[0]]
     table = Table("loop", "layout", box=box.SIMPLE)
     for heading in ("last loss", f"weights off {LAYOUTS[0]}", "tokens/s", "speed"):

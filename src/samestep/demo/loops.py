@@ -20,7 +20,7 @@ from samestep.training.learner import Learner
 from samestep.training.run import Run
 
 
-class Layout(NamedTuple):
+class DemoLayout(NamedTuple):
     processes: int
     micro_batch: int
     accumulation: int
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     tokens_per_second: float
 
 
-def train_both(layout: Layout, steps: int) -> dict[str, Outcome]:
+def train_both(layout: DemoLayout, steps: int) -> dict[str, Outcome]:
     """Runs on each of the layout's processes. The loops take turns, so load slows both alike."""
     if layout.processes > 1:
         device()
@@ -75,7 +75,7 @@ def _usual_loop(
     optimizer: torch.optim.Optimizer,
     data: list[Tensor],
     plan: Plan,
-    layout: Layout,
+    layout: DemoLayout,
 ) -> Iterator[float]:
     """Each micro-batch's mean loss over the accumulation count, with DDP averaging the ranks."""
     ddp = DistributedDataParallel(model) if layout.processes > 1 else None
@@ -104,7 +104,7 @@ def _samestep_loop(
     optimizer: torch.optim.Optimizer,
     data: list[Tensor],
     plan: Plan,
-    layout: Layout,
+    layout: DemoLayout,
 ) -> Iterator[float]:
     learner = Learner(model, optimizer)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from samestep.demo.loops import Layout, Outcome
+from samestep.demo.loops import DemoLayout, Outcome
 
 _STYLES = [("#1f2933", "-"), ("#d9480f", "--"), ("#1c7ed6", ":")]
 _FLOOR = 1e-9
 
 
-def draw(outcomes: dict[Layout, dict[str, Outcome]], path: Path) -> None:
+def draw(outcomes: dict[DemoLayout, dict[str, Outcome]], path: Path) -> None:
     first_layout, first = next(iter(outcomes.items()))
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     top, bottom = figure.subplots(2, len(first), sharex=True, sharey="row")

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from ..events import Delivery, Sweep
-from .timeline import MicroBatch, Run, Step
+from .timeline import MicroBatch, RecordedRun, RecordedStep
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Epoch:
         return max((m.step for m in self.micro_batches if m not in self.dropped), default=0)
 
 
-def find_epochs(runs: list[Run]) -> dict[Run, list[Epoch]]:
+def find_epochs(runs: list[RecordedRun]) -> dict[RecordedRun, list[Epoch]]:
     """The first of `runs` is the reference. Also marks short steps and sets dropped tails aside."""
     by_index = runs[0].by_loader and _indices_identify(runs)
     repeats = not runs[0].by_loader and _number_by_repeats(runs[0], verify=True)
@@ -47,13 +47,13 @@ def find_epochs(runs: list[Run]) -> dict[Run, list[Epoch]]:
     return found
 
 
-def _family(run: Run, delivery: Delivery) -> tuple[str | None, int | None]:
+def _family(run: RecordedRun, delivery: Delivery) -> tuple[str | None, int | None]:
     """The same for loaders that a script builds anew each epoch."""
     sweep = run.sweep_of(delivery)
     return sweep.where, sweep.size
 
 
-def _main_deliveries(run: Run) -> dict[MicroBatch, list[Delivery]]:
+def _main_deliveries(run: RecordedRun) -> dict[MicroBatch, list[Delivery]]:
     """Each micro-batch's share of the first loader that its rank trained on."""
     first: dict[int, Delivery] = {}
     found = {}
@@ -68,7 +68,7 @@ def _main_deliveries(run: Run) -> dict[MicroBatch, list[Delivery]]:
     return found
 
 
-def _indices_identify(runs: list[Run]) -> bool:
+def _indices_identify(runs: list[RecordedRun]) -> bool:
     """False where ranks hold datasets of their own, in which one index means different samples."""
     sizes = set()
     for run in runs:
@@ -87,7 +87,7 @@ def _indices_identify(runs: list[Run]) -> bool:
     return len(sizes) == 1 and None not in sizes
 
 
-def _number_by_sweeps(run: Run) -> None:
+def _number_by_sweeps(run: RecordedRun) -> None:
     numbers: dict[int, dict[object, int]] = defaultdict(dict)
     for batch, deliveries in _main_deliveries(run).items():
         seen = numbers[batch.rank]
@@ -98,7 +98,7 @@ def _number_by_sweeps(run: Run) -> None:
             batch.epoch = max(len(seen), 1)
 
 
-def _number_by_repeats(run: Run, verify: bool) -> bool:
+def _number_by_repeats(run: RecordedRun, verify: bool) -> bool:
     """With no loader, an epoch ends where the rows begin to repeat."""
     rounds: dict[tuple[int, int], list[MicroBatch]] = defaultdict(list)
     for batch in run.micro_batches:
@@ -124,7 +124,7 @@ def _number_by_repeats(run: Run, verify: bool) -> bool:
     return distinct and equal and sum(row in first for row in epochs[1]) >= 0.85 * len(epochs[1])
 
 
-def _gather(run: Run, by_index: bool) -> list[Epoch]:
+def _gather(run: RecordedRun, by_index: bool) -> list[Epoch]:
     dropped = _set_aside_tails(run)
     main = _main_deliveries(run) if run.by_loader else {}
     passed = {d: step for step in run.steps for d in step.passed}
@@ -153,7 +153,7 @@ def _gather(run: Run, by_index: bool) -> list[Epoch]:
     return [epochs[number] for number in sorted(epochs)]
 
 
-def _set_aside_tails(run: Run) -> set[MicroBatch]:
+def _set_aside_tails(run: RecordedRun) -> set[MicroBatch]:
     dropped = set()
     for step in run.all_steps:
         epoch = max((member.epoch for member in step.members if member.applied), default=0)
@@ -165,11 +165,11 @@ def _set_aside_tails(run: Run) -> set[MicroBatch]:
     return dropped
 
 
-def spans_epochs(step: Step) -> bool:
+def spans_epochs(step: RecordedStep) -> bool:
     return len({member.epoch for member in step.members if member.epoch}) > 1
 
 
-def _mark_short(run: Run, epochs: list[Epoch]) -> None:
+def _mark_short(run: RecordedRun, epochs: list[Epoch]) -> None:
     sizes = Counter(run.size(step) for step in run.steps)
     usual = max(sizes, key=lambda size: (sizes[size], size), default=0)
     ends = {epoch.last_step for epoch in epochs if epoch.complete}

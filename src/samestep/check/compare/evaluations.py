@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from ..events import Delivery, Exhausted, Inference, Sweep
-from .timeline import Run
+from .timeline import RecordedRun
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Evaluation:
     noisy: bool = False
 
 
-def find_evaluations(run: Run) -> list[Evaluation]:
+def find_evaluations(run: RecordedRun) -> list[Evaluation]:
     inferences: dict[int, list[Inference]] = defaultdict(list)
     for inference in run.events(Inference):
         inferences[run.position[inference]].append(inference)
@@ -40,7 +40,7 @@ def find_evaluations(run: Run) -> list[Evaluation]:
     return sorted(found, key=lambda evaluation: evaluation.position)
 
 
-def _from_loaders(run: Run, inferences: dict[int, list[Inference]]) -> list[Evaluation]:
+def _from_loaders(run: RecordedRun, inferences: dict[int, list[Inference]]) -> list[Evaluation]:
     batches: dict[Sweep, list[Delivery]] = defaultdict(list)
     for delivery in run.events(Delivery):
         batches[run.sweep_of(delivery)].append(delivery)

@@ -4,22 +4,22 @@ from collections import Counter
 from pathlib import Path
 
 from ..events import Delivery
-from .timeline import Run, Step
+from .timeline import RecordedRun, RecordedStep
 
 Feed = dict[tuple[int, str, int, int], list[str]]
 
 
-def _pairs(reference: Run, run: Run) -> list[tuple[Step, Step]]:
+def _pairs(reference: RecordedRun, run: RecordedRun) -> list[tuple[RecordedStep, RecordedStep]]:
     pairs = zip(reference.steps, run.steps, strict=False)
     return [(ours, theirs) for ours, theirs in pairs if reference.size(ours) == run.size(theirs)]
 
 
-def needs_feeding(reference: Run, run: Run) -> bool:
+def needs_feeding(reference: RecordedRun, run: RecordedRun) -> bool:
     """Whether some update holds as many samples as the reference's, but not the same."""
     return any(reference.samples(a) != run.samples(b) for a, b in _pairs(reference, run))
 
 
-def _by_stream(step: Step) -> list[list[Delivery]]:
+def _by_stream(step: RecordedStep) -> list[list[Delivery]]:
     streams: dict[int, list[str]] = {}
     groups: dict[int, list[Delivery]] = {}
     for delivery in sorted(step.deliveries, key=lambda d: d.serial):
@@ -31,7 +31,7 @@ def _by_stream(step: Step) -> list[list[Delivery]]:
     return [groups[number] for number in sorted(groups)]
 
 
-def plan_feed(reference: Run, run: Run, store: Path) -> Feed:
+def plan_feed(reference: RecordedRun, run: RecordedRun, store: Path) -> Feed:
     """Which of the reference's stored samples each of the run's batches is to hold."""
     feed: Feed = {}
     for wanted, step in _pairs(reference, run):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..events import Sketch
-from .timeline import MicroBatch, Run, Step
+from .timeline import MicroBatch, RecordedRun, RecordedStep
 
 _FLOAT32 = 2.0**-24
 
@@ -30,7 +30,7 @@ class Tolerance:
         return float(max(self.floor, _FLOAT32) ** (2 / 3))
 
 
-def measure_tolerance(run: Run) -> Tolerance:
+def measure_tolerance(run: RecordedRun) -> Tolerance:
     events = [batch.event for batch in run.micro_batches]
     measured = [event.rounding for event in events if event.rounding]
     if measured:
@@ -64,7 +64,7 @@ def can_fit(columns: Sequence[Sketch]) -> bool:
 class Account:
     """How one step's gradient came from its micro-batches."""
 
-    step: Step
+    step: RecordedStep
     actual: Sketch
     """Before the final clipping, averaged over the ranks, with no loss scaling."""
     after_clip: float = 1.0
@@ -84,7 +84,7 @@ class Account:
         return finite(self.actual) and finite(self.intended) and not self.step.first.skipped
 
 
-def account(step: Step, tolerance: Tolerance) -> Account:
+def account(step: RecordedStep, tolerance: Tolerance) -> Account:
     with np.errstate(all="ignore"):
         result = _before_clipping(step, tolerance)
         result.intended, result.size = result.actual, norm(result.actual)
@@ -103,7 +103,7 @@ def account(step: Step, tolerance: Tolerance) -> Account:
     return result
 
 
-def _before_clipping(step: Step, tolerance: Tolerance) -> Account:
+def _before_clipping(step: RecordedStep, tolerance: Tolerance) -> Account:
     final = np.mean([update.gradient for update in step.updates], axis=0)
     per_rank = [[clip for clip in step.clips if clip.rank == u.rank] for u in step.updates]
     if not all(per_rank):
@@ -152,7 +152,7 @@ class Comparison:
     """Per loss term, what each micro-batch must be multiplied by to give the reference."""
 
     @property
-    def step(self) -> Step:
+    def step(self) -> RecordedStep:
         return self.ours.step
 
     @property
@@ -182,7 +182,7 @@ def compare_step(ours: Account, theirs: Account, same: bool, tolerance: Toleranc
     return result
 
 
-def _is_looped(step: Step) -> bool:
+def _is_looped(step: RecordedStep) -> bool:
     """Whether a line makes more terms in one micro-batch than in another: one per position, say."""
     lines = [Counter((t.where, t.kind) for t in member.event.terms) for member in step.members]
     return any(0 < other[line] < own[line] for own in lines for other in lines for line in own)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from ..launch import Recording
-from ..layouts import Layout
+from ..layouts import TrialLayout
 from .epochs import Epoch, find_epochs
 from .evaluations import Evaluation, find_evaluations
 from .gradients import Account, Comparison, Tolerance, account, compare_step, measure_tolerance
-from .timeline import Run, Step, choose_identity
+from .timeline import RecordedRun, RecordedStep, choose_identity
 
 
 @dataclass
@@ -27,25 +27,25 @@ class Trial:
 @dataclass(eq=False)
 class Study:
     trial: Trial
-    own: Run
-    run: Run
+    own: RecordedRun
+    run: RecordedRun
     """The run whose gradients and logs are compared: the fed one if there is one."""
     epochs: list[Epoch]
     evaluations: list[Evaluation]
     tolerance: Tolerance
-    accounts: dict[Step, Account]
+    accounts: dict[RecordedStep, Account]
     """For the steps of both runs."""
     comparisons: list[Comparison] = field(default_factory=list)
     against: "Study | None" = None
     """The reference; None for the reference itself."""
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> TrialLayout:
         return self.own.layout
 
 
 def study_all(trials: list[Trial]) -> list[Study]:
-    pairs = [(own := Run(t.own), Run(t.fed) if t.fed else own) for t in trials]
+    pairs = [(own := RecordedRun(t.own), RecordedRun(t.fed) if t.fed else own) for t in trials]
     runs = list(dict.fromkeys(run for pair in pairs for run in pair))
     choose_identity(runs)
     epochs = find_epochs(runs)

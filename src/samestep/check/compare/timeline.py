@@ -45,7 +45,7 @@ class MicroBatch:
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedStep:
     """One update of one optimizer, or one that a GradScaler skipped."""
 
     optimizer: str
@@ -80,7 +80,7 @@ class Step:
         return f"micro-batch {member.index}{rank}"
 
 
-class Run:
+class RecordedRun:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.layout = recording.layout
@@ -91,7 +91,7 @@ class Run:
         """How many steps the event's rank had finished."""
         updates = self.events(Update)
         self.primary = updates[0].optimizer if updates else ""
-        self._steps: dict[tuple[str, int], Step] = {}
+        self._steps: dict[tuple[str, int], RecordedStep] = {}
         for events in recording.ranks:
             self._read_rank(events)
         whole = [s for s in self._steps.values() if len(s.updates) == len(recording.ranks)]
@@ -128,7 +128,7 @@ class Run:
     def _facts(self) -> list[Fact]:
         return self.events(Fact)
 
-    def step(self, optimizer: str, number: int) -> Step | None:
+    def step(self, optimizer: str, number: int) -> RecordedStep | None:
         step = self._steps.get((optimizer, number))
         return step if step and len(step.updates) == len(self.recording.ranks) else None
 
@@ -143,12 +143,12 @@ class Run:
     def trained(self) -> set[Delivery]:
         return {delivery for batch in self.micro_batches for delivery in batch.deliveries}
 
-    def samples(self, step: Step) -> Counter[str]:
+    def samples(self, step: RecordedStep) -> Counter[str]:
         if self.by_loader:
             return Counter(key for delivery in step.deliveries for key in delivery.fed)
         return Counter(row for member in step.members for row in member.event.rows)
 
-    def size(self, step: Step) -> int:
+    def size(self, step: RecordedStep) -> int:
         return self.samples(step).total()
 
     @property
@@ -201,7 +201,7 @@ class Run:
 
     def _close(self, update: Update, window: list[Event], batches: dict[int, MicroBatch]) -> None:
         key = (update.optimizer, update.number)
-        step = self._steps.setdefault(key, Step(*key))
+        step = self._steps.setdefault(key, RecordedStep(*key))
         step.updates.append(update)
         serials = [event.serial for event in window if isinstance(event, Backward)]
         # What reached another optimizer was cleared from this one on purpose, as in a GAN.
@@ -222,7 +222,7 @@ class Run:
                 step.early_clips.append((event, seen))
 
 
-def _drop_repeats(step: Step) -> None:
+def _drop_repeats(step: RecordedStep) -> None:
     """A micro-batch that was thrown away and then run again, after an overflow say, is not lost."""
     kept = {row for member in step.members if member.applied for row in member.event.rows}
     step.members = [
@@ -232,10 +232,10 @@ def _drop_repeats(step: Step) -> None:
     ]
 
 
-def choose_identity(runs: list[Run]) -> None:
+def choose_identity(runs: list[RecordedRun]) -> None:
     """Trust the loaders only if, on every layout, each rank trains on just what it was handed."""
 
-    def share(run: Run) -> float:
+    def share(run: RecordedRun) -> float:
         step = run.steps[0]
         loaded = sum(len(delivery.fed) for delivery in step.deliveries)
         loaded -= sum(len(delivery.fed) for delivery in step.passed)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from ..compare.study import Study
-from ..compare.timeline import Run, Step
+from ..compare.timeline import RecordedRun, RecordedStep
 from ..events import Log, Saved
 from .case import Case
 from .metrics import is_metric
@@ -22,7 +22,7 @@ def diagnose_clocks(case: Case) -> None:
         _step_axis(case, reference)
 
 
-def _scheduler_line(run: Run, step: Step) -> str | None:
+def _scheduler_line(run: RecordedRun, step: RecordedStep) -> str | None:
     lines = [fact.where for fact in run.facts("scheduler") if fact.value == step.optimizer]
     return lines[0] if lines else step.first.where
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..compare.gradients import norm
 from ..compare.study import Study, Trial, study_all
-from ..findings import CAUSES, Curves, Finding, Result
+from ..findings import CAUSES, CheckResult, Curves, Finding
 from . import scope
 from .case import Case
 from .clocks import diagnose_clocks
@@ -32,7 +32,7 @@ _SPOILS_COMPARISON = {"mean-of-means", "batch-statistics", "coupled-loss", "tail
 _ONCE_PER_LINE = {"mean-of-means", "loss-scale"}
 
 
-def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> Result:
+def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> CheckResult:
     studies = study_all(trials)
     cases: list[Case] = []
     for study in studies:
@@ -50,7 +50,7 @@ def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> Resu
         finding.fix = fix(finding.cause, frameworks[0])
         finding.accepted = finding.cause in accept
     unchecked = [*scope.unchecked(studies), *(text for case in cases for text in case.unchecked)]
-    return Result(
+    return CheckResult(
         command=command,
         layouts=[str(study.layout) for study in studies],
         steps=len(studies[0].own.steps),

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ..compare.epochs import Epoch, spans_epochs
 from ..compare.study import Study
-from ..compare.timeline import Run, Step
+from ..compare.timeline import RecordedRun, RecordedStep
 from ..events import Shuffle
 from .case import Case
 
@@ -42,7 +42,7 @@ def same_updates(study: Study) -> bool:
     )
 
 
-def _full_steps(study: Study) -> list[Step]:
+def _full_steps(study: Study) -> list[RecordedStep]:
     ends = {epoch.last_step for epoch in study.epochs if epoch.complete}
     steps = [step for step in study.own.steps if not step.short and not spans_epochs(step)]
     return [step for step in steps if step.number not in ends] or steps
@@ -105,7 +105,7 @@ def _where(epoch: Epoch) -> str | None:
     return epoch.sweeps[0].where if epoch.sweeps else epoch.micro_batches[0].event.where
 
 
-def _per_rank(run: Run, step: Step) -> list[Counter[str]]:
+def _per_rank(run: RecordedRun, step: RecordedStep) -> list[Counter[str]]:
     found: dict[int, Counter[str]] = {}
     for delivery in step.deliveries if run.by_loader else []:
         found.setdefault(delivery.rank, Counter()).update(delivery.contents)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ..compare.study import Study
-from ..compare.timeline import MicroBatch, Run, Step
+from ..compare.timeline import MicroBatch, RecordedRun, RecordedStep
 from ..events import Backward, Log
 from .case import Case
 from .metrics import is_held_out, is_housekeeping, is_metric
@@ -17,11 +17,11 @@ class Point:
     log: Log
     value: float
     position: int
-    step: Step | None
+    step: RecordedStep | None
     """The update that was in progress, or else the one just made."""
 
 
-def series(run: Run) -> dict[str, dict[int, list[Point]]]:
+def series(run: RecordedRun) -> dict[str, dict[int, list[Point]]]:
     """Rank 0's logged values by name and position."""
     found: dict[str, dict[int, list[Point]]] = defaultdict(dict)
     begun = -1
@@ -174,7 +174,7 @@ def _values(member: MicroBatch) -> dict[str, tuple[float, float | None]]:
     return found | ({} if event.loss is None else {"": (event.loss / event.scale, None)})
 
 
-def _candidates(step: Step) -> dict[tuple[str, str], float]:
+def _candidates(step: RecordedStep) -> dict[tuple[str, str], float]:
     """The wrong ways to summarise a step's losses, and under the name `right`, their plain mean."""
     members = step.members
     own = [member for member in members if member.rank == 0]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..compare.gradients import Account, finite, norm
-from ..compare.timeline import MicroBatch, Step
+from ..compare.timeline import MicroBatch, RecordedStep
 from ..events import Collective, Start, Term
 from .case import Case
 from .scales import layout_factor
@@ -30,7 +30,7 @@ def diagnose_missing_backward(case: Case) -> None:
     steps = [step for step in study.run.steps if not step.short]
     compared = [c for c in study.comparisons if c.comparable]
 
-    def starved(step: Step) -> bool:
+    def starved(step: RecordedStep) -> bool:
         if missing := sum(member.event.abandoned for member in step.members):
             return len(step.members) + missing == study.layout.pieces
         return bool(step.passed and compared)
@@ -110,7 +110,7 @@ def _replica_drift(case: Case, account: Account) -> bool:
     return True
 
 
-def _agreed(case: Case, step: Step) -> bool:
+def _agreed(case: Case, step: RecordedStep) -> bool:
     return any(c.step is step and c.agrees for c in case.study.comparisons)
 
 
@@ -154,7 +154,7 @@ def _clip_order(case: Case, account: Account) -> bool:
     return bool(evidence)
 
 
-def _early_clip(step: Step) -> str | None:
+def _early_clip(step: RecordedStep) -> str | None:
     if not step.early_clips:
         return None
     clip, seen = step.early_clips[0]

@@ -3,7 +3,7 @@
 import math
 
 from ..compare.gradients import finite, norm
-from ..compare.timeline import Run
+from ..compare.timeline import RecordedRun
 from ..events import Draw, Start
 from .case import Case
 from .data import same_updates
@@ -110,7 +110,7 @@ def _growth(case: Case) -> str:
     if study.trial.free is None or study.against is None:
         return ""
     held = [int(fact.value) for fact in study.against.run.facts("weights-held")]
-    pairs = zip(Run(study.trial.free).steps, study.against.run.steps, strict=False)
+    pairs = zip(RecordedRun(study.trial.free).steps, study.against.run.steps, strict=False)
     agreed = {c.step.number for c in study.comparisons if c.agrees}
     gaps: list[tuple[int, float]] = []
     for step, twin in pairs:

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from ..compare.gradients import Account, Comparison, norm
 from ..compare.study import Study
-from ..compare.timeline import MicroBatch, Step
+from ..compare.timeline import MicroBatch, RecordedStep
 from ..events import Term
-from ..layouts import Layout
+from ..layouts import TrialLayout
 
 
 @dataclass
 class Weighing:
     """One loss term in one step."""
 
-    step: Step
+    step: RecordedStep
     term: str
     where: str | None
     scale: float | None
@@ -40,10 +40,10 @@ class Weighing:
 
 
 def layout_factor(
-    value: float, layout: Layout, reference: Layout | None, tolerance: float
+    value: float, layout: TrialLayout, reference: TrialLayout | None, tolerance: float
 ) -> str | None:
     """Which product of the accumulation and process counts a factor is, in words."""
-    base = reference or Layout(1, 1, 1)
+    base = reference or TrialLayout(1, 1, 1)
     k, w = layout.accumulation / base.accumulation, layout.processes / base.processes
     powers = sorted(itertools.product(range(-2, 3), repeat=2), key=lambda p: sum(map(abs, p)))
     for i, j in powers:
@@ -56,7 +56,7 @@ def layout_factor(
     return None
 
 
-def _where(step: Step, key: str) -> str | None:
+def _where(step: RecordedStep, key: str) -> str | None:
     terms = [term for member in step.members for term in member.event.terms]
     named = [term for term in terms if term.key == key] or terms
     return named[0].where if named else step.members[0].event.where
@@ -122,7 +122,7 @@ def _read_graph(account: Account) -> list[Weighing]:
     return found
 
 
-def from_graphs(study: Study, steps: list[Step]) -> list[Weighing]:
+def from_graphs(study: Study, steps: list[RecordedStep]) -> list[Weighing]:
     """Needs neither the same samples nor the same noise, but sees only scalar factors."""
     standard = study.against or study
     levels: dict[tuple[str, str, bool], list[float]] = defaultdict(list)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..compare.epochs import spans_epochs
 from ..compare.gradients import Comparison, finite, norm
-from ..compare.timeline import Step
+from ..compare.timeline import RecordedStep
 from .case import Case
 from .scales import Weighing, from_gradients, from_graphs, layout_factor, regrouped_means
 
@@ -79,7 +79,7 @@ def _coupled_loss(case: Case) -> None:
             return
 
 
-def _weights(case: Case) -> set[Step]:
+def _weights(case: Case) -> set[RecordedStep]:
     """Report loss-scale, tail-window and mean-of-means, and return the steps that they explain."""
     study, limit = case.study, case.study.tolerance.limit
     exact = [c for c in study.comparisons if c.understood and not case.has("coupled-loss")]
@@ -104,14 +104,14 @@ def _weights(case: Case) -> set[Step]:
     for weighing in weighings:
         by_term[weighing.step.optimizer, weighing.term].append(weighing)
     right = [c.step for c in exact if not c.weights and not c.step.short]
-    open_steps: set[Step] = set()
+    open_steps: set[RecordedStep] = set()
     for (optimizer, _), group in by_term.items():
         agreed = sum(step.optimizer == optimizer for step in right)
         open_steps |= _judge_term(case, group, agreed)
     return {w.step for w in weighings if w.exact} - open_steps
 
 
-def _judge_term(case: Case, group: list[Weighing], agreed: int) -> set[Step]:
+def _judge_term(case: Case, group: list[Weighing], agreed: int) -> set[RecordedStep]:
     """Returns the steps whose weights none of the three causes accounts for."""
     usual = _loss_scale(case, [w for w in group if not w.step.short and w.scale], agreed)
     slack = max(0.02, 2 * case.study.tolerance.limit)
@@ -208,7 +208,7 @@ def _mean_of_means(case: Case, weighing: Weighing) -> None:
     case.report("mean-of-means", step.number, weighing.where, evidence)
 
 
-def _remainder(case: Case, explained: set[Step]) -> None:
+def _remainder(case: Case, explained: set[RecordedStep]) -> None:
     study, limit = case.study, case.study.tolerance.limit
     _not_finite(case)
     if case.has(*_NONLINEAR, "batch-size") or case.inherited:

@@ -20,7 +20,7 @@ from .noise import Noise
 from .patching import Call, argument, wrap
 from .sketch import tensors_in
 from .terms import Reduction, find_reductions, tag_reductions
-from .updates import Group, Optimizers
+from .updates import Optimizers, RecordedGroup
 
 _NUDGE = 0.7310585786
 _PROBED = 3
@@ -124,7 +124,7 @@ class Backwards:
         """Hooks that only read, and that exist only while the script's backward pass runs."""
         gradients: dict[str, Sketch] = {}
 
-        def on_parameter(group: Group, index: int, gradient: torch.Tensor | None) -> None:
+        def on_parameter(group: RecordedGroup, index: int, gradient: torch.Tensor | None) -> None:
             if gradient is not None:
                 sketch = gradients.setdefault(group.key, group.sketcher.zeros())
                 group.sketcher.add(sketch, index, gradient)

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 
 from ..events import Sketch
 from .forwards import Activation
-from .updates import Group
+from .updates import RecordedGroup
 
 
 def _walk(roots: Iterable[Any], stop: Any = ()) -> Iterator[Any]:
@@ -37,7 +37,7 @@ def is_repeatable(loss: torch.Tensor) -> bool:
 
 
 def gradient_of(
-    edges: Sequence[GradientEdge], seeds: Sequence[float], groups: Sequence[Group]
+    edges: Sequence[GradientEdge], seeds: Sequence[float], groups: Sequence[RecordedGroup]
 ) -> dict[str, Sketch]:
     """The sketched gradient of a weighted sum of scalars."""
     places = [(g, i, p) for g in groups for i, p in enumerate(g.parameters) if p.requires_grad]

@@ -24,7 +24,7 @@ from .sketch import Sketcher, is_sharded
 from .weights import Weights
 
 
-class Group:
+class RecordedGroup:
     """The parameters of one optimizer."""
 
     def __init__(self, key: str, parameters: list[torch.Tensor]) -> None:
@@ -51,7 +51,7 @@ class Optimizers:
         self._journal, self._loaders = journal, loaders
         self._weights = Weights(journal)
         self._optimizers: list[Any] = []
-        self._groups: dict[tuple[int, ...], Group] = {}
+        self._groups: dict[tuple[int, ...], RecordedGroup] = {}
         self._shapes: list[str] = []
         self._names: dict[int, str] = {}
         self._named: set[int] = set()
@@ -83,7 +83,7 @@ class Optimizers:
         wrap(nn.utils, "clip_grad_value_", self._clip)
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[RecordedGroup]:
         """Read afresh each time, because wrappers may exchange an optimizer's parameters."""
         found = (self._group(optimizer) for optimizer in self._optimizers)
         return list(dict.fromkeys(group for group in found if group is not None))
@@ -96,14 +96,14 @@ class Optimizers:
     def stepping(self) -> bool:
         return self._seen is not None
 
-    def _group(self, optimizer: Any) -> Group | None:
+    def _group(self, optimizer: Any) -> RecordedGroup | None:
         parameters = _parameters(optimizer)
         identity = tuple(map(id, parameters))
         if identity not in self._groups:
             if not parameters or any(map(nn.parameter.is_lazy, parameters)):
                 return None
             shapes = digest(repr([tuple(p.shape) for p in parameters]).encode())
-            self._groups[identity] = Group(shapes, parameters)
+            self._groups[identity] = RecordedGroup(shapes, parameters)
         return self._groups[identity]
 
     def _created(self, original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -132,7 +132,7 @@ class Optimizers:
             if not group.started:
                 self._start(group)
 
-    def _start(self, group: Group) -> None:
+    def _start(self, group: RecordedGroup) -> None:
         group.started = True
         self._shapes.append(group.key)
         group.key += f"-{self._shapes.count(group.key)}"
@@ -166,7 +166,7 @@ class Optimizers:
         for group in self.groups:
             self._notice_clearing(group, called=True)
 
-    def _notice_clearing(self, group: Group, called: bool = False) -> None:
+    def _notice_clearing(self, group: RecordedGroup, called: bool = False) -> None:
         """Looks at the gradients themselves, since `zero_grad` is only one way to clear them."""
         if not group.held or self.by_hand or (group.sharded and not called):
             return
@@ -249,7 +249,7 @@ class Optimizers:
             self._record(optimizer, group, gradient, held, skipped)
 
     def _record(
-        self, optimizer: Any, group: Group, gradient: Sketch, held: list[int], skipped: bool
+        self, optimizer: Any, group: RecordedGroup, gradient: Sketch, held: list[int], skipped: bool
     ) -> None:
         self._updates += 1
         group.number += 1
@@ -290,7 +290,7 @@ class Optimizers:
         kept = [t for group in self.groups for t in (*group.parameters, *self._statistics())]
         return sum(tensor.numel() * tensor.element_size() for tensor in kept)
 
-    def _layers(self, group: Group) -> list[tuple[str, int]]:
+    def _layers(self, group: RecordedGroup) -> list[tuple[str, int]]:
         names = [self._names.get(id(p), f"parameter {i}") for i, p in enumerate(group.parameters)]
         return list(zip(names, group.sketcher.widths, strict=True))
 

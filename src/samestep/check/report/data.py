@@ -2,12 +2,12 @@
 
 import json
 
-from ..findings import Result
+from ..findings import CheckResult
 
 _FIELDS = ("cause", "severity", "layout", "also_on", "step", "where", "evidence", "fix", "accepted")
 
 
-def to_json(result: Result) -> str:
+def to_json(result: CheckResult) -> str:
     document = {
         "format": 1,
         "findings": [{name: getattr(f, name) for name in _FIELDS} for f in result.findings],

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..findings import Result
+from ..findings import CheckResult
 
 _STYLES = (("#444444", "o"), ("#0072b2", "s"), ("#d55e00", "^"), ("#009e73", "D"), ("#cc79a7", "v"))
 
@@ -38,7 +38,7 @@ def _image(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def _differences(result: Result) -> str | None:
+def _differences(result: CheckResult) -> str | None:
     if not any(curves.differences for curves in result.curves):
         return None
     axes, bottom = _axes("relative difference"), result.floor / 30
@@ -53,7 +53,7 @@ def _differences(result: Result) -> str | None:
     return _image(axes)
 
 
-def _rates(result: Result) -> str:
+def _rates(result: CheckResult) -> str:
     axes = _axes("learning rate")
     for index, curves in enumerate(result.curves):
         _plot(axes, index, curves.layout, dict(enumerate(curves.rates, 1)))
@@ -61,7 +61,7 @@ def _rates(result: Result) -> str:
     return _image(axes)
 
 
-def to_html(result: Result) -> str:
+def to_html(result: CheckResult) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     template = environment.from_string(source)

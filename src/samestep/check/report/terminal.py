@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ..findings import Finding, Result
+from ..findings import CheckResult, Finding
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -39,7 +39,7 @@ def _list(title: str, items: list[str]) -> RenderableType:
     return Group(Text(), Text(title, "bold"), table)
 
 
-def show(result: Result, console: Console) -> None:
+def show(result: CheckResult, console: Console) -> None:
     parts: list[RenderableType] = [
         Text(result.verdict, "bold red" if result.failures else "bold green"),
         *map(_finding, result.findings),
