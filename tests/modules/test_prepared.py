@@ -1,5 +1,6 @@
 """`Run`, `backward` and `evaluate` on what Accelerate and Fabric have prepared."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -185,6 +186,22 @@ def test_accelerates_accumulation_is_refused():
             ss.backward(model, [pad(VALIDATION)], loss_of(model))
         unrelated = reference.tagger()
         assert ss.backward(unrelated, [pad(VALIDATION)], loss_of(unrelated))["loss"] > 0
+
+
+def test_accumulation_and_fp16_are_found_in_a_frozen_heap():
+    try:
+        with framework("accelerate", gradient_accumulation_steps=2) as accelerator:
+            model, _ = prepare(accelerator)
+            gc.freeze()
+            with pytest.raises(InputError, match="gradient_accumulation_steps=2"):
+                ss.backward(model, [pad(VALIDATION)], loss_of(model))
+        with framework("accelerate", "fp16") as accelerator:
+            model, optimizer = prepare(accelerator)
+            gc.freeze()
+            with pytest.raises(InputError, match="prepared for fp16"):
+                ss.Learner(model, optimizer, precision="bf16")
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("prepared", ["model", "optimizer"])

@@ -124,7 +124,8 @@ def _accelerates_scalers(
     steps = steps.get("num_steps", 1)
     wrappers = _classes("AcceleratedOptimizer", "accelerate.optimizer")
     holders = [each for each in optimizers if isinstance(each, wrappers)]
-    if not holders and (steps != 1 or precision == "fp16"):
+    is_prepared = any("_is_accelerate_prepared" in vars(module) for module in modules)
+    if not holders and (precision == "fp16" or (steps != 1 and not is_prepared)):
         # `backward` is given no optimizer, and a model may have been prepared without one.
         holders = [
             each
@@ -135,7 +136,7 @@ def _accelerates_scalers(
                 else set(map(id, each._models)) & set(map(id, modules))
             )
         ]
-    if holders and steps != 1:
+    if (holders or is_prepared) and steps != 1:
         raise InputError(
             f"The Accelerator has `gradient_accumulation_steps={steps}`, but samestep computes a "
             "whole step's gradient at once, so steps would be skipped or merged. Remove it and "

@@ -84,7 +84,8 @@ class LearnerRecord:
         self.on_nonfinite = on_nonfinite
         self.updates = 0
         self.loss_scale = LossScale()
-        if scaler := compat.gradient_scaler([*model.modules()], self.parameters(), self.schedulers):
+        parts = [*model.modules()]
+        if scaler := compat.gradient_scaler(parts, self.parameters(), self.schedulers, optimizers):
             if precision == "bf16":
                 raise InputError(
                     '`precision` is "bf16", but the model was prepared for fp16. Remove one.'
