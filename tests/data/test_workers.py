@@ -1,8 +1,11 @@
 """Workers give what no workers would, and leave nothing behind."""
 
+import colorsys
+import copy
 import gc
 import multiprocessing
 import os
+import random
 import signal
 import threading
 import types
@@ -12,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from tokenizers import Tokenizer, models
 from torch import nn
 from torch.utils.data import Subset, TensorDataset, default_collate
 
@@ -145,6 +149,36 @@ def a_file(folder):
     return Reads(lambda *_: path.read_text()), None, change
 
 
+def a_file_in_a_folder(folder):
+    (folder / "level-0").write_text("0")
+
+    def read(_, index):
+        return (folder / f"level-{index // SIZE}").read_text()
+
+    return Reads(read), None, lambda n: (folder / "level-0").write_text(str(n))
+
+
+def a_variable_of_the_environment(_):
+    os.environ["LEVEL"] = "0"
+    return Reads(lambda *_: os.getenv("LEVEL")), None, lambda n: os.environ.update(LEVEL=str(n))
+
+
+def a_global_of_a_library(_):
+    colorsys.ONE_THIRD = 1 / 3
+    data = Reads(lambda *_: colorsys.hls_to_rgb(0.4, 0.5, 1)[0])
+    return data, None, lambda n: setattr(colorsys, "ONE_THIRD", 1 / (3 + n))
+
+
+def the_state_of_compiled_code(_):
+    tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+    return Reads(lambda *_: len(tokenizer.encode("a" * 9))), None, tokenizer.enable_truncation
+
+
+def a_generator_seeded_again(_):
+    generator = random.Random(0)
+    return Reads(lambda *_: copy.copy(generator).random()), None, generator.seed
+
+
 SETTINGS = [
     an_attribute_that_hides_the_classes,
     a_class_attribute,
@@ -162,6 +196,11 @@ DATA = [
     one_cell_of_a_table,
     more_than_can_be_compared,
     a_file,
+    a_file_in_a_folder,
+    a_variable_of_the_environment,
+    a_global_of_a_library,
+    the_state_of_compiled_code,
+    a_generator_seeded_again,
 ]
 
 
@@ -174,7 +213,10 @@ DATA = [
         (one_record_of_many, "carry"),
     ],
 )
-def test_workers_see_what_the_loop_changed(tmp_path, make, when):
+def test_workers_see_what_the_loop_changed(tmp_path, monkeypatch, make, when):
+    monkeypatch.setenv("LEVEL", "0")
+    monkeypatch.setattr(colorsys, "ONE_THIRD", 1 / 3)
+
     def rows(workers, changes=True):
         dataset, collate, change = make(tmp_path)
 
@@ -204,6 +246,13 @@ def test_workers_are_kept_when_nothing_that_loading_reads_has_changed():
 
     rows = rows_seen(Reads(lambda *_: os.getpid(), size=28), change, experiment.collate)
     assert len({pid for row in rows for pid in row}) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_changes_its_length_stops_the_run(workers):
+    data = list(range(SIZE))
+    with pytest.raises(ss.SamestepError, match="Step 4: the dataset has 11 samples, but it had 10"):
+        rows_seen(data, lambda step: step.ends_epoch and data.append(0), workers=workers)
 
 
 def test_a_change_in_every_step_is_followed_and_its_cost_is_named(monkeypatch):

@@ -15,7 +15,7 @@ from samestep.data.prefetch import Prefetcher
 from samestep.data.source import Request, Source
 from samestep.data.step_input import MicroBatch
 from samestep.data.watch import Watch
-from samestep.errors import SamestepError, raised_on_all_ranks, warn
+from samestep.errors import InputError, SamestepError, raised_on_all_ranks, warn
 from samestep.rng.keys import Keys, Purpose, key
 
 _ROWS_CUT_AHEAD = 1024
@@ -76,6 +76,7 @@ class Feed:
         self.rank = rank
         self.device = device
         self.workers = workers
+        self._size = len(source.dataset)
         self._in_lockstep = in_lockstep
         self._cuts: dict[int, CutStep] = {}
         self._batches: dict[tuple[int, int], Any] = {}
@@ -104,6 +105,8 @@ class Feed:
     def batch(self, number: int, index: int) -> Any:
         """The batch of a step's call, on the host. It is kept until the step is released."""
         wanted = (number, index)
+        if index == 0:
+            self._require_same_size(number)
         if wanted not in self._batches and (wanted <= self._next or self._is_stale(number)):
             self.close()
         while wanted not in self._batches:
@@ -126,13 +129,23 @@ class Feed:
                 self._batches[self._next] = batch
         return self._batches[wanted]
 
+    def _require_same_size(self, number: int) -> None:
+        if (size := len(self.source.dataset)) != self._size:
+            raise InputError(
+                f"Step {number}: the dataset has {size:,} samples, but it had {self._size:,} when "
+                "the plan was made, so samples would be left out or missing. Keep its length, or "
+                "give each stage of training a plan of its own."
+            )
+
     def _is_stale(self, number: int) -> bool:
         """Whether the workers' copies are out of date. It looks once a step."""
         if self._watch is None or self._watched is None or self._watched.number == number:
             return False
         epoch, self._watched = self._watched.epoch, self.step(number).samples
         if self._watched.epoch != epoch:
-            return self._watch.settings_changed() or self._watch.data_may_have_changed()
+            # Batches that were read ahead would miss a file that the loop has rewritten.
+            reads_files = self._prefetcher is not None and self._prefetcher.reads_files
+            return reads_files or self._watch.settings_changed() or self._watch.data_changed()
         is_stale = self._watch.settings_changed()
         self._restarts_in_a_row = self._restarts_in_a_row + 1 if is_stale else 0
         if self._restarts_in_a_row == _RESTARTS_BEFORE_WARNING and self.rank == 0:

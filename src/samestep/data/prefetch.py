@@ -4,13 +4,14 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, Self
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from samestep.data.batches import pinned
 from samestep.data.source import Request, Source
@@ -22,9 +23,10 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 class _Loaded:
     """Hides a batch from the DataLoader, which cannot pin dataclasses."""
 
-    def __init__(self, tag: Any, batch: Any) -> None:
+    def __init__(self, tag: Any, batch: Any, read_files: bool) -> None:
         self.tag = tag
         self.batch = batch
+        self.read_files = read_files
 
     def pin_memory(self) -> Self:
         self.batch = pinned(self.batch)
@@ -34,9 +36,17 @@ class _Loaded:
 class _Requested(Dataset[_Loaded]):
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._read_files = False
 
     def __getitem__(self, tagged: tuple[Any, Request]) -> _Loaded:
-        return _Loaded(tagged[0], self._source.load(tagged[1]))
+        self._read_files = False
+        batch = self._source.load(tagged[1])
+        return _Loaded(tagged[0], batch, self._read_files)
+
+    def notice_reads(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """An audit hook. Imports read files too, but not data."""
+        if event == "open" and not arguments[2] & os.O_WRONLY:
+            self._read_files |= not str(arguments[0]).endswith((".py", ".pyc"))
 
 
 def _unchanged(loaded: Any) -> Any:
@@ -47,6 +57,8 @@ def _start_worker(collects: bool, _: int) -> None:
     # Slurm and Ctrl-C signal the workers too, which must live until the step is finished.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    worker: Any = get_worker_info()
+    sys.addaudithook(worker.dataset.notice_reads)
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     # A forked worker that collected the parent's garbage could destroy an old process group, and
     # crash or hang on the threads that it did not inherit.
@@ -72,6 +84,8 @@ class Prefetcher:
         self, source: Source, requests: Iterable[tuple[Any, Request]], workers: int, pin: bool
     ) -> None:
         dataset = _Requested(source)
+        self.reads_files = False
+        """Whether a worker has opened a file for a batch."""
         self._stream: Iterator[_Loaded]
         if not workers and not pin:
             self._stream = map(dataset.__getitem__, requests)
@@ -96,6 +110,7 @@ class Prefetcher:
 
     def __next__(self) -> tuple[Any, Any]:
         loaded = next(self._stream)
+        self.reads_files |= loaded.read_files
         return loaded.tag, loaded.batch
 
     def close(self) -> None:
