@@ -87,7 +87,7 @@ def read_all(roots: list[Any], record: Readings) -> Readings | None:
     pending = [(value, True) for value in roots]
     while pending:
         value, is_root = pending.pop()
-        kind: type = type(value)
+        kind: Any = type(value)
         if id(value) in seen or issubclass(kind, _CODE):
             continue
         seen.add(id(value))
