@@ -120,6 +120,13 @@ def test_refused(message):
         attempt(**REFUSED[message])
 
 
+def test_a_score_that_is_no_mean_is_not_averaged():
+    with pytest.raises(InputError, match=r'"train/f1" is averaged over .* torchmetrics object'):
+        attempt(logging("train/f1"))
+    _, curves = attempt(logging("train/f1"), train=loader(DATA, 10))  # No step is cut.
+    assert len(curves["train/f1"]) == 4
+
+
 def logging(name, by_samples=False):
     def training_step(self, batch):
         self.log(name, batch[0].double().mean(), batch_size=len(batch[0]) if by_samples else None)
@@ -206,6 +213,23 @@ def test_talking_to_other_ranks_inside_a_step_is_refused(ranks):
 
     assert all("`Joint`" in str(error) for error in ranks.errors(2, gathers))
     assert all("dist_sync_on_step" in str(error) for error in ranks.errors(2, computes))
+
+
+@pytest.mark.parametrize(
+    "talk",
+    [lambda self: self.metric.compute(), lambda self: self.trainer.strategy.reduce(torch.ones(1))],
+)
+def test_talking_in_a_validation_batch_that_other_ranks_lack_is_refused(ranks, talk):
+    def validation_step(self, batch, batch_idx):
+        self.metric.update(1.0)
+        talk(self)
+
+    def run(samples):
+        members = {"setup": lambda self, stage: self.add_module("metric", tm.SumMetric())}
+        attempt(members | {"validation_step": validation_step}, val=loader(DATA[:samples], 1))
+
+    ranks(2, run, 4)
+    assert all("different numbers of micro-batches" in str(e) for e in ranks.errors(2, run, 3))
 
 
 def test_ranks_that_disagree_stop_together(ranks):

@@ -94,3 +94,21 @@ def test_a_limit_picks_the_same_samples_on_any_layout(ranks, processes, strategy
     for batch_size in (3, 20):
         for values in on(ranks, processes, run, batch_size):
             assert values == pytest.approx([rows, math.exp(mean / 10), mean])
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_perplexity_is_that_of_the_returned_loss(ranks, processes):
+    class Perplexed(Means):
+        def training_step(self, x, batch_idx):
+            loss = (x / 10 + 0 * self.weight).mean()
+            self.log("ppl", loss.exp())
+            return loss
+
+    def run():
+        trainer = make_trainer({"batch_size": 10}, max_epochs=1)
+        trainer.fit(Perplexed(), DataLoader(NUMBERS, 3))
+        return dict(trainer.logger.curves)
+
+    for curves in on(ranks, processes, run):
+        assert curves.keys() == {"ppl", "epoch"}
+        assert [y for _, y in curves["ppl"]] == pytest.approx([math.exp(0.45), math.exp(1.45)])

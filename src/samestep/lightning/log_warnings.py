@@ -7,15 +7,21 @@ import re
 from functools import cache
 from typing import Any
 
-_NOT_MEANS = re.compile(
-    r"(?<![a-z])(ppl|perplexity|rmse|f1(score)?|auc|auroc|precision|recall|bleu|m?iou|r2|mcc|"
-    r"pearson|spearman|std)(?![a-z])"
-)
+_NOT_MEANS = "ppl|perplexity|rmse|f1(score)?|auc|auroc|r2|mcc|pearson|spearman"
+_SOMETIMES_MEANS = "precision|recall|bleu|m?iou|std"
+
+
+def _has_word(name: str, words: str) -> bool:
+    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", name.lower()))
+
+
+def is_no_mean(name: str) -> bool:
+    return _has_word(name, _NOT_MEANS)
 
 
 @cache
 def about_kind(name: str) -> str | None:
-    if _NOT_MEANS.search(name.lower()):
+    if _has_word(name, f"{_NOT_MEANS}|{_SOMETIMES_MEANS}"):
         return (
             f'"{name}" is averaged over micro-batches. Its name suggests that it is not a mean, '
             "and then it depends on the layout. Log a torchmetrics object or the very value that "

@@ -24,6 +24,7 @@ for _name in ("mean", "sum", "min", "max"):
 
 # The values are equal on all ranks already. Together these skip Lightning's sync and its warning.
 _NO_SYNC = {"sync_dist": True, "rank_zero_only": True}
+_RETURNED = " the returned loss"
 
 
 class How(NamedTuple):
@@ -89,6 +90,8 @@ class Tally:
         """The names whose weights were seen to differ."""
         self._alone = False
         self.is_muted = False
+        self.may_sync = comm.size == 1
+        """Whether every rank has a batch beside the running one."""
 
     def clear(self, *, alone: bool = False) -> None:
         """`alone` says that one micro-batch will be all there is, on any rank."""
@@ -101,7 +104,7 @@ class Tally:
         attributes["log"] = self.log
         try:
             if self.metrics.named:
-                with self.metrics.watched(may_sync=not self._training or self._comm.size == 1):
+                with self.metrics.watched(may_sync=self.may_sync):
                     yield
             else:
                 yield
@@ -183,6 +186,8 @@ class Tally:
 
     def end_batch(self, count: float, rows: int, loss: Any) -> None:
         """Weigh what this micro-batch logged."""
+        if isinstance(loss, Tensor) and any(log_warnings.about_kind(n) for n, *_ in self._pending):
+            self._record(_RETURNED, loss, None, How(False, False, False, False, "mean", True), None)
         for name, value, batch_size in self._pending:
             entry = self._entries[name]
             is_loss = _is_same(value, loss)
@@ -225,11 +230,10 @@ class Tally:
                     first.rows |= entry.rows
                     first.states += entry.states
                     first.doubt = first.doubt or entry.doubt
+        means = list(merged.values())
+        merged.pop(_RETURNED, None)
         for name, entry in merged.items():
-            exact = (
-                _from_its_mean(entry, merged.values()) if log_warnings.about_kind(name) else None
-            )
-            if exact is not None:
+            if log_warnings.about_kind(name) and (exact := _from_its_mean(entry, means)):
                 yield name, entry, *exact
                 continue
             self._voice_doubts(name, entry)
@@ -256,6 +260,9 @@ class Tally:
                         "metric object, or call `compute` in a hook that ends the batch or epoch."
                     )
                 )
+            if log_warnings.is_no_mean(name) and not entry.rows:
+                fix = "If it is a mean, pass the number of things that it is over as `batch_size`."
+                raise raised_on_all_ranks(InputError(f"{entry.doubt} {fix}"))
             if len(entry.rows) > 1 and name not in self._varied:
                 self._notify(log_warnings.about_fixed_size(name))
             if entry.doubt:
@@ -286,7 +293,7 @@ class Tally:
 
 
 def _from_its_mean(entry: Entry, others: Iterable[Entry]) -> tuple[float, float] | None:
-    """The value and weight of a perplexity or a root, if the mean that it is made of is logged."""
+    """The value and weight of a perplexity or a root, if its mean is logged or returned."""
     if len(set(entry.values)) < 2 or entry.metric or entry.how.reduce_fx != "mean":
         return None
     values = torch.tensor(entry.values, dtype=torch.float64)

@@ -155,9 +155,9 @@ def _copied(value: Any) -> Any:
 
 def _refuse_sync(*_: Any, **__: Any) -> None:
     raise InputError(
-        "A metric tried to gather from all ranks inside `training_step`, but the ranks run "
-        "different numbers of micro-batches. Remove `dist_sync_on_step` or the call of `compute`, "
-        "and log the metric object: it is reduced over the whole step."
+        "A metric tried to gather from all ranks inside a step, but the ranks run different "
+        "numbers of micro-batches. Remove `dist_sync_on_step` or the call of `compute`, and log "
+        "the metric object: it is reduced over the whole step or loader."
     )
 
 

@@ -53,9 +53,10 @@ class Ranks(_Base):
     def _is_alone(self) -> bool:
         if self._is_in_step and self.world_size > 1:
             raise InputError(
-                "`training_step` communicates with other ranks, but they run different numbers of "
-                "micro-batches. `self.log` reduces by itself; for a loss that couples samples, use "
-                "`samestep.Run` with a `Joint`."
+                "A training or evaluation step communicates with other ranks, but they run "
+                "different numbers of micro-batches. `self.log` reduces by itself, and a hook that "
+                "ends the epoch may gather. For a loss that couples samples, use `samestep.Run` "
+                "with a `Joint`."
             )
         return self.world_size == 1
 

@@ -261,11 +261,17 @@ class SameStep(Ranks):
         trainer = self._trainer
         sanity = trainer.sanity_checking
         lengths = trainer.num_sanity_val_batches if sanity else trainer.num_val_batches
-        return self._evaluations.step(super().validation_step, lengths, *args)
+        return self._evaluate(super().validation_step, lengths, *args)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        lengths = self._trainer.num_test_batches
-        return self._evaluations.step(super().test_step, lengths, *args)
+        return self._evaluate(super().test_step, self._trainer.num_test_batches, *args)
+
+    def _evaluate(self, run: Any, lengths: list[Any], *args: Any) -> Any:
+        self._is_in_step = not all(is_shared for *_, is_shared in self._evaluations.fetched)
+        try:
+            return self._evaluations.step(run, lengths, *args)
+        finally:
+            self._is_in_step = False
 
     # Checkpoints.
 

@@ -87,7 +87,7 @@ class Evaluations:
         if self._tally is None or place == 0:
             self._tally = Tally(self._module, self.comm, self.notify, training=False)
         tally, weight = self._tally, self._count(batch, rows)
-        tally.metrics.count = weight
+        tally.metrics.count, tally.may_sync = weight, is_on_all_ranks
         with tally.listening():
             output = run(batch, *args)
             # With no `count`, a `batch_size` is all that says what this loss is a mean of.
