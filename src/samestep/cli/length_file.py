@@ -16,7 +16,7 @@ _LENGTHS = r"((n|num|seq|sequence|token|input)[ _-]?)?(lengths?|lens?|tokens)|to
 _MISSING = r"n/?a|nan|null|none|inf(inity)?|missing"
 _SUMMARY = r"(grand |sub)?(total|sum|mean|average)s?:?"
 _DELIMITERS = "\t;,|"
-_NO_TITLE = "If the file starts with a title above its header, remove that."
+_NO_TITLE = "If a title, a `sep=` line or a code fence stands above the data, remove that."
 _FORMS = "Save one length a line, a CSV or TSV table, a JSON list or a .npy array."
 
 
@@ -54,7 +54,11 @@ def _read_list(items: Any, column: str | None) -> list[int]:
 
 def _read_table(text: str, column: str | None) -> list[int]:
     if "\0" in text:
-        raise InputError(f"The file is not text; a workbook or archive must be exported. {_FORMS}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"Line {line} holds a zero byte, which is not text. Remove it, or export the data if "
+            f"the file is a workbook or an archive. {_FORMS}"
+        )
     rows = list(_rows(text))
     if not rows:
         return []
@@ -71,7 +75,7 @@ def _read_table(text: str, column: str | None) -> list[int]:
                 raise InputError(f"{cells!r:.80} has no length. Mend or remove it.")
             lengths.append(count(cells[place]))
         except InputError as error:
-            hint = f" {_NO_TITLE}" if has_header and not lengths else ""
+            hint = "" if lengths else f" {_NO_TITLE}"
             raise InputError(f"Line {line}: {error}{hint}") from None
     if lengths and any(_matches(_SUMMARY, cell) for cell in rows[-1][1]):
         raise InputError(f"Line {line} looks like a summary, not a sample. Remove it.")
