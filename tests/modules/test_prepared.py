@@ -242,19 +242,21 @@ def use_loaders(name):
         model, _ = prepare(owner)
         loss, wrap = loss_of(model), getattr(owner, "prepare", None) or owner.setup_dataloaders
         padded, even = (wrap(DataLoader(VALIDATION[:n], 2, collate_fn=pad)) for n in (9, 8))
+        result = ss.backward(model, even, loss)["loss"]
+        model, _ = prepare(owner)
+        with pytest.raises(InputError, match="This prepared loader repeats samples"):
+            ss.backward(model, padded, loss)
         batches = iter(padded)
-        with pytest.raises(InputError, match="The loop is reading a prepared loader"):
+        with pytest.raises(InputError, match="has read a prepared loader"):
             ss.backward(model, [next(batches)], loss)
         del batches
-        with pytest.warns(ss.SamestepWarning, match="those samples count twice"):
+        with pytest.raises(InputError, match="has read a prepared loader"):
             ss.backward(model, list(padded), loss)
-        with pytest.raises(InputError, match="repeats samples"):
-            ss.backward(model, padded, loss)
         with pytest.raises(InputError, match=r"pass `loader\.dataset`"):
             ss.evaluate(model, even, loss)
         with pytest.raises(InputError, match=r"pass `loader\.dataset`"):
             ss.Run(plan_of(8), even)
-        return ss.backward(model, even, loss)["loss"]
+        return result
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)

@@ -4,7 +4,6 @@ import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import GeneratorType
 from typing import Any
 
 from torch import Tensor, nn
@@ -183,29 +182,15 @@ def refuse_padded_loader(micro_batches: Any, processes: int) -> None:
 
 
 def warn_of_padded_loaders(modules: Sequence[nn.Module], processes: int) -> None:
-    """Refuses one that the loop is reading; one read earlier may be for validation. Slow."""
+    """Refuses one that was read, since batches do not say where they came from. Slow."""
     is_prepared = any(is_fabric_module(m) or "_is_accelerate_prepared" in vars(m) for m in modules)
     loaders = _alive(_loader_classes()) if is_prepared and processes > 1 else []
-    padded = [each for each in loaders if _was_started(each) and _repeats_samples(each, processes)]
-    if any(map(_is_being_read, padded)):
+    if any(_was_started(each) and _repeats_samples(each, processes) for each in loaders):
         raise InputError(
-            "The loop is reading a prepared loader that repeats samples to give every rank equally "
+            "The script has read a prepared loader that repeats samples to give every rank equally "
             f"many, so they would count twice. {_OWN_SHARE} If that loader is for validation, "
             "give its dataset to `evaluate`."
         )
-    if padded:
-        warn(
-            "A prepared loader that was read repeats samples to give every rank equally many. If "
-            f"the micro-batches come from it, those samples count twice. {_OWN_SHARE}"
-        )
-
-
-def _is_being_read(loader: Any) -> bool:
-    """Both frameworks' loaders iterate as generators, which end with the loop over them."""
-    return any(
-        isinstance(each, GeneratorType) and each.gi_suspended and each.__name__ == "__iter__"
-        for each in gc.get_referrers(loader)
-    )
 
 
 def _was_started(loader: Any) -> bool:
