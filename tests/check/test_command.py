@@ -103,7 +103,8 @@ def test_a_framework_that_ignores_the_other_processes_is_status_2(samestep_check
     assert "Give Fabric devices={processes}." in result.stderr
 
 
-def test_a_hang_among_ranks_is_status_1(samestep_check, python):
+def test_a_hang_among_ranks_is_status_1(samestep_check, python, monkeypatch):
+    monkeypatch.setenv("PET_NNODES", "2")  # As Kubeflow sets it. The check must not wait for more.
     result = samestep_check("--layouts=2x3x2", *command(python, "tagger lone-barrier"))
     assert result.exit_code == 1
     assert "fault: rank-desync" in result.stdout

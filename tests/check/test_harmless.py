@@ -15,7 +15,7 @@ from samestep.check.layouts import parse_layouts
 
 CARELESS = """
 import bz2, os, pathlib, shutil, sqlite3, sys
-import numpy, safetensors.torch, torch
+import numpy, safetensors.numpy, safetensors.torch, tokenizers, torch
 
 net = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
@@ -32,6 +32,10 @@ torch.save(net.state_dict(), "model.pt")
 assert "bias" in torch.load("model.pt")
 safetensors.torch.save_file(net.state_dict(), "model.safetensors")
 assert "bias" in safetensors.torch.load_file("model.safetensors")
+safetensors.numpy.save_file({"ones": numpy.ones(3)}, "array.safetensors")
+torch.jit.script(net).save("scripted.pt")
+assert torch.jit.load("scripted.pt").bias == net.bias
+tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
 numpy.save("array.npy", numpy.ones(3))
 with bz2.open("text.bz2", "wb") as file:
     file.write(b"new")
@@ -67,7 +71,8 @@ def test_files_are_as_they_were_and_no_run_sees_another(python, tmp_path, monkey
     work = tmp_path / "work"
     (work / "kept/a").mkdir(parents=True)
     old = (
-        "model.pt model.safetensors array.npy text.bz2 notes.txt target swap moved kept/a/b ../far"
+        "model.pt model.safetensors array.npy text.bz2 notes.txt target swap moved kept/a/b ../far "
+        "array.safetensors scripted.pt tokenizer.json"
     )
     for name in old.split():
         (work / name).write_text("old")

@@ -100,7 +100,12 @@ def _short_name(folder: Path) -> Iterator[str]:
 
 
 def _environment(directory: Path) -> dict[str, str]:
-    environment = {key: value for key, value in os.environ.items() if key not in _INHERITED}
+    # torchrun reads its options from PET_*, and would wait for the cluster's other machines.
+    environment = {
+        key: value
+        for key, value in os.environ.items()
+        if key not in _INHERITED and not key.startswith("PET_")
+    }
     paths = [str(_BOOT), *filter(None, [environment.get("PYTHONPATH")])]
     return environment | {
         _MARK: str(directory),

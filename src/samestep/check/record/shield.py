@@ -12,6 +12,7 @@ import hashlib
 import io
 import os
 import shutil
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -99,13 +100,18 @@ class Shield:
                     return original(*args[:position], path, *args[position + 1 :], **kwargs)
                 return original(*args, **{**kwargs, keyword: path})
 
-            when_imported(module, lambda found: wrap(found, name, around))
+            *owners, function = name.split(".")
+            when_imported(module, lambda m: wrap(reduce(getattr, owners, m), function, around))
 
         redirect("torch", "save", 1, "f", "w")
         redirect("torch", "load", 0, "f", "r")
         redirect("torch.jit", "save", 1, "f", "w")
-        redirect("safetensors.torch", "save_file", 1, "filename", "w")
-        redirect("safetensors.torch", "load_file", 0, "filename", "r")
+        redirect("torch.jit", "RecursiveScriptModule.save", 1, "f", "w")
+        redirect("torch.jit", "load", 0, "f", "r")
+        for module in ("safetensors.torch", "safetensors.numpy"):
+            redirect(module, "save_file", 1, "filename", "w")
+            redirect(module, "load_file", 0, "filename", "r")
+        redirect("tokenizers", "Tokenizer.save", 1, "path", "w")
         redirect("sqlite3", "connect", 0, "database", "a")
 
     def _wrap_os(self, name: str, around: Call) -> None:
