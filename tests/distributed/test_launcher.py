@@ -317,3 +317,30 @@ def test_no_child_outlives_a_killed_parent(script):
     assert [is_gone(pid) for pid in pids] == [False] * 4
     parent.kill()
     wait_until(lambda: all(is_gone(pid) for pid in pids))
+
+
+@pytest.mark.parametrize(("absent", "through"), [(1, "samestep"), (0, "torch")])
+def test_a_rank_that_returns_before_joining_ends_the_others_wait(absent, through):
+    def work():
+        if int(os.environ["RANK"]) != absent:
+            import torch.distributed as dist
+
+            import samestep as ss
+
+            ss.device() if through == "samestep" else dist.init_process_group("gloo")
+
+    with pytest.raises(InputError, match=f"Rank {absent} returned without joining"):
+        launch(work, processes=2)
+
+
+def test_a_rank_may_leave_the_group_and_return_before_the_others():
+    def work():
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+        time.sleep(1 - int(os.environ["RANK"]))
+        return "done"
+
+    assert launch(work, processes=2) == "done"

@@ -18,6 +18,7 @@ from torch import nn
 
 import samestep as ss
 from samestep.distributed import communicator as groups
+from samestep.distributed import failures
 from samestep.distributed.communicator import current_communicator
 from samestep.errors import InputError, PeerError
 from tests.reference import assert_close
@@ -196,7 +197,7 @@ def test_a_long_wait_warns_once_and_goes_on(ranks, transport):
             time.sleep(2.5)
             return group.exchange("the test", 1)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(groups, "_WARN_AFTER", timedelta(seconds=1))
+            patch.setattr(failures, "WARN_AFTER", timedelta(seconds=1))
             with pytest.warns(ss.SamestepWarning) as caught:
                 answers = group.exchange("the test", 0)
         assert ["waited 1 s at the test" in str(each.message) for each in caught] == [True]

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from samestep.distributed import failures
 from samestep.distributed.joining import failure, is_joined, join
 from samestep.distributed.local import host
 from samestep.distributed.local.transport import (
@@ -26,20 +27,13 @@ from samestep.distributed.local.transport import (
     SocketTransport,
     TransportError,
 )
-from samestep.errors import InputError, PeerError, is_raised_on_all_ranks, raised_on_all_ranks, warn
+from samestep.errors import InputError, is_raised_on_all_ranks, raised_on_all_ranks
 
 T = TypeVar("T")
 
 _FAILED = "failed"
-_FAILURE_KEY = "samestep/failure"
 # Peers inside one of FSDP's or the user's collectives never come to hear of a failure.
 _FAILURE_PATIENCE = timedelta(seconds=5)
-_WARN_AFTER = timedelta(seconds=120)
-_EVERY_RANK = (
-    "`update`, `evaluate`, `backward`, `save` and `finish` must be called on every rank, in the "
-    "same order. Move the call out of any `if is_main():`, and guard only what prints or "
-    "writes."
-)
 
 
 class Communicator:
@@ -76,15 +70,14 @@ class Communicator:
         try:
             messages = self._gather((tag, self.own_signal, payload), dist.default_pg_timeout)
         except TransportError as error:
-            raise raised_on_all_ranks(self._lost_peer(tag)) from error
+            raise raised_on_all_ranks(failures.lost_peer(self.control, tag)) from error
         tags, signals, payloads = zip(*messages, strict=True)
         if _FAILED in tags:
             rank = tags.index(_FAILED)
-            raise raised_on_all_ranks(_peer_failure(rank, payloads[rank]))
+            raise raised_on_all_ranks(failures.peer_failed(rank, payloads[rank]))
         for rank, other in enumerate(tags):
             if other != tags[0]:
-                problem = f"Rank 0 is at {tags[0]}, but rank {rank} is at {other}."
-                raise raised_on_all_ranks(InputError(f"{problem} {_EVERY_RANK}"))
+                raise raised_on_all_ranks(failures.out_of_step(tags[0], rank, other))
         self.agreed_signal = max(signals)
         return list(payloads)
 
@@ -118,25 +111,14 @@ class Communicator:
         failure.set()
         text = "".join(traceback.format_exception(error)).strip()
         with suppress(RuntimeError):
-            store = self.control.get_group_store()
-            first = store.compare_set(_FAILURE_KEY, "", f"{self.rank} {text}").decode()
-            if not first.startswith(f"{self.rank} "):
-                error.add_note(f"Rank {first.split()[0]} failed first: {first.splitlines()[-1]}")
+            failures.record(self.control, error, text)
             self._gather((_FAILED, 0, text), _FAILURE_PATIENCE)
-            store.delete_key(_FAILURE_KEY)
-
-    def _lost_peer(self, tag: str) -> PeerError:
-        assert self.control is not None
-        with suppress(RuntimeError):
-            store = self.control.get_group_store()
-            if store.check([_FAILURE_KEY]):
-                rank, text = store.get(_FAILURE_KEY).decode().split(" ", 1)
-                return _peer_failure(int(rank), text)
-        return _left(self.rank, tag)
+            failures.forget(self.control)
 
     def _gather(self, message: tuple[str, int, Any], timeout: timedelta) -> list[Any]:
         assert self._transport is not None
-        patience = Patience(timeout, _WARN_AFTER, partial(_warn_of_wait, self.rank, message[0]))
+        warning = partial(failures.warn_of_wait, self.rank, message[0])
+        patience = Patience(timeout, failures.WARN_AFTER, warning)
         frames = self._transport.gather(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), patience)
         return list(map(pickle.loads, frames))
 
@@ -151,24 +133,6 @@ class _Announcer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self._comm.announce(error)
-
-
-def _peer_failure(rank: int, text: str) -> PeerError:
-    return PeerError(f"Rank {rank} failed, so this rank stops too:\n\n{text}")
-
-
-def _left(rank: int, tag: str) -> PeerError:
-    return PeerError(
-        f"Another rank ended, or stopped answering, while rank {rank} waited at {tag}. "
-        f"See that rank's output for an error. If it ended normally: {_EVERY_RANK}"
-    )
-
-
-def _warn_of_wait(rank: int, tag: str) -> None:
-    warn(
-        f"Rank {rank} has waited {_WARN_AFTER.seconds} s at {tag} for the others, and goes on "
-        f"waiting. If they are not merely slow: {_EVERY_RANK}"
-    )
 
 
 _current: tuple[dist.ProcessGroup | None, Communicator] = (None, Communicator())
@@ -188,15 +152,16 @@ def current_communicator(tag: str) -> Communicator:
 
 
 def _new_control_group(tag: str) -> dist.ProcessGroup:
-    watchdog = threading.Timer(_WARN_AFTER.seconds, _warn_of_wait, (dist.get_rank(), tag))
+    patience = failures.WARN_AFTER
+    watchdog = threading.Timer(patience.seconds, failures.warn_of_wait, (dist.get_rank(), tag))
     watchdog.daemon = True
     watchdog.start()
     try:
         # Unlike making a group, a barrier notices that a rank has gone.
         dist.barrier()
-        control: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_WARN_AFTER)
+        control: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=patience)
     except RuntimeError as error:
-        raise _left(dist.get_rank(), tag) from error
+        raise failures.peer_left(dist.get_rank(), tag) from error
     finally:
         watchdog.cancel()
     control.set_timeout(dist.default_pg_timeout)

@@ -9,7 +9,7 @@ import uuid
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from samestep.errors import InputError, PeerError
@@ -87,8 +87,8 @@ def _agree_on_attempt(store: Store, rank: int, size: int) -> str:
     addresses. The restart count cannot serve: it does not change when a job grows.
     """
     nonce = uuid.uuid4().hex
+    store.set(f"samestep/hello/{rank}", nonce)
     if rank:
-        store.set(f"samestep/hello/{rank}", nonce)
         attempt: str = store.get(f"samestep/reply/{nonce}").decode()
         store.set(f"samestep/{attempt}/heard/{rank}", "")
         return attempt

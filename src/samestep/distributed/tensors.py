@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.distributed.communicator import Communicator
+from samestep.distributed.compat import copy_each, stored_values
 from samestep.distributed.local.shared_memory_sum import add_up, fits_shared_memory
 
 # A CPU's are smaller, since fresh memory costs it more than another collective does.
@@ -25,7 +26,7 @@ def is_sharded(tensor: Any) -> bool:
 def local(tensor: Any) -> Tensor:
     """This rank's dense values of a plain, sharded or sparse tensor; it shares their memory."""
     values: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return values._values() if values.is_sparse else values
+    return stored_values(values) if values.is_sparse else values
 
 
 def held_by(optimizer: Any) -> list[Tensor]:
@@ -66,7 +67,7 @@ def _split_like(tensors: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
 
 
 def unflatten_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
-    torch._foreach_copy_(list(tensors), _split_like(tensors, flat))
+    copy_each(tensors, _split_like(tensors, flat))
 
 
 def carrier(comm: Communicator, tensor: Tensor) -> dist.ProcessGroup | None:

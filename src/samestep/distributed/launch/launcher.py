@@ -42,8 +42,8 @@ def launch(fn: Callable[..., Result], *args: Any, processes: int) -> Result:
         raise SamestepError("`launch` needs Linux or macOS. On Windows, use WSL or torchrun.")
 
     job = messages.pack_job(fn, args)
-    with rendezvous(processes) as environments:
-        outcomes, interruption = supervise(job, environments)
+    with rendezvous(processes) as meeting:
+        outcomes, interruption = supervise(job, meeting)
     failure = messages.first_failure(outcomes)
     if interruption is not None:
         if failure is not None and failure.kind is messages.Kind.RAISED:

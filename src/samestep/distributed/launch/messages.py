@@ -61,6 +61,8 @@ class Outcome:
     pickled: bytes | None = None
     # The monotonic clock is shared by all processes of a machine.
     moment: float = field(default_factory=time.monotonic)
+    has_joined: bool = False
+    """Whether a rank that returned was ever in a process group."""
 
     def result(self) -> Any:
         assert self.pickled is not None
@@ -91,13 +93,30 @@ def first_failure(outcomes: Sequence[Outcome]) -> Outcome | None:
 
 def returned(rank: int, result: Any) -> Outcome:
     try:
-        return Outcome(rank, Kind.RETURNED, pickled=_dumps(result if rank == 0 else None))
+        pickled = _dumps(result if rank == 0 else None)
     except Exception as error:
         problem = InputError(
             f"The function finished, but its result cannot be sent back: {error}. "
             "Return plain values, such as numbers or a `state_dict()` on the CPU."
         )
         return raised(rank, problem)
+    return Outcome(rank, Kind.RETURNED, pickled=pickled, has_joined=_has_joined())
+
+
+def _has_joined() -> bool:
+    if "torch.distributed" not in sys.modules:
+        return False  # Importing torch only to ask would take seconds.
+    from samestep.distributed.compat import has_ever_joined
+
+    return has_ever_joined()
+
+
+def never_joined(rank: int) -> Outcome:
+    problem = InputError(
+        f"Rank {rank} returned without joining the process group, and the others would wait for "
+        "it. Let every rank reach `ss.device()`, `Run` or `init_process_group` before any returns."
+    )
+    return Outcome(rank, Kind.RAISED, str(problem), _dumps(problem))
 
 
 def raised(rank: int, error: BaseException) -> Outcome:

@@ -3,15 +3,23 @@
 import os
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 _HOST = "127.0.0.1"
 
 
+class Rendezvous(NamedTuple):
+    environments: list[dict[str, str]]
+    """Each rank's."""
+    has_begun: Callable[[], bool]
+    """Whether any rank has begun to join the process group."""
+
+
 @contextmanager
-def rendezvous(processes: int) -> Iterator[list[dict[str, str]]]:
-    """Host the store, as torchrun's agent does, and yield each rank's environment."""
+def rendezvous(processes: int) -> Iterator[Rendezvous]:
+    """Host the store, as torchrun's agent does."""
     # Not at the top: a rank imports this package before it starts to watch for its parent's death.
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
@@ -19,7 +27,7 @@ def rendezvous(processes: int) -> Iterator[list[dict[str, str]]]:
     # keeps the store off the other interfaces, where it would listen by default.
     listener = socket.create_server((_HOST, 0))
     port = listener.getsockname()[1]
-    store = TCPStore(
+    store: TCPStore | None = TCPStore(
         _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     shared = {
@@ -37,11 +45,12 @@ def rendezvous(processes: int) -> Iterator[list[dict[str, str]]]:
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
     }
+    ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
     try:
-        yield [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
+        yield Rendezvous(ranks, lambda: store is not None and store.num_keys() > 0)
     finally:
         # A notebook keeps the last traceback, whose frames would keep the port open.
-        del store
+        store = None
 
 
 def _defaults(processes: int) -> dict[str, str]:

@@ -9,13 +9,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any, TextIO
 
-from samestep.distributed.launch.messages import Kind, Outcome
+from samestep.distributed.launch.messages import Kind, Outcome, never_joined
 from samestep.distributed.launch.relay import Relay
+from samestep.distributed.launch.rendezvous import Rendezvous
 from samestep.distributed.signals import discard_dead_output, unclaimed_stop_signals
 from samestep.errors import warn
 
@@ -97,22 +98,20 @@ class Rank:
             self.outcome = Outcome(self.rank, kind, f"Rank {self.rank} {_describe_exit(code)}")
 
 
-def supervise(
-    job: bytes, environments: Sequence[dict[str, str]]
-) -> tuple[list[Outcome], int | None]:
+def supervise(job: bytes, meeting: Rendezvous) -> tuple[list[Outcome], int | None]:
     """Each rank's outcome, and the signal that interrupted them if one did."""
     with _caught_signals() as signals, ExitStack() as stack:
         ranks = []
-        for number, environment in enumerate(environments):
+        for number, environment in enumerate(meeting.environments):
             ranks.append(Rank(number, environment))
             stack.callback(ranks[-1].close)
         for rank in ranks:
             rank.send(job)
-        _watch(ranks, signals)
+        _watch(ranks, signals, meeting)
     return [rank.outcome for rank in ranks if rank.outcome], signals[0] if signals else None
 
 
-def _watch(ranks: list[Rank], signals: list[int]) -> None:
+def _watch(ranks: list[Rank], signals: list[int], meeting: Rendezvous) -> None:
     passed_on = False
     deadline = math.inf
     while running := [rank for rank in ranks if rank.running]:
@@ -122,6 +121,7 @@ def _watch(ranks: list[Rank], signals: list[int]) -> None:
                 rank.signal(signals[0])
             discard_dead_output()
             print("Stopping the processes. Interrupt again to kill them.", file=sys.stderr)
+        _fail_absentees(ranks, meeting)
         now = time.monotonic()
         deadline = min(deadline, now + _time_left(ranks, interrupted=bool(signals)))
         # A scheduler may repeat SIGTERM, and follows it with SIGKILL when it means to.
@@ -134,6 +134,15 @@ def _watch(ranks: list[Rank], signals: list[int]) -> None:
         wait([source for rank in running for source in rank.sources()], timeout=0.05)
         for rank in running:
             rank.poll()
+
+
+def _fail_absentees(ranks: list[Rank], meeting: Rendezvous) -> None:
+    """Ranks that wait to join hear nothing of one that has gone, until torch's timeout."""
+    outcomes = [rank.outcome for rank in ranks if rank.outcome]
+    if len(outcomes) < len(ranks) and all(each.kind is Kind.RETURNED for each in outcomes):
+        absent = [each.rank for each in outcomes if not each.has_joined]
+        if absent and meeting.has_begun():
+            ranks[absent[0]].outcome = never_joined(absent[0])
 
 
 def _time_left(ranks: list[Rank], *, interrupted: bool) -> float:
