@@ -1,5 +1,6 @@
 """What samestep raises, warns with and stops on."""
 
+import os
 import signal
 import sys
 import warnings
@@ -7,10 +8,10 @@ from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
 
+_STOP_NAMES = "SIGTERM,SIGINT,SIGUSR1,SIGHUP,SIGQUIT,SIGUSR2,"
+_STOP_NAMES += os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "")  # torchrun's own list.
 STOP_SIGNALS = [
-    getattr(signal, name)
-    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP", "SIGQUIT", "SIGUSR2")
-    if hasattr(signal, name)
+    each for each in signal.Signals if each.name in map(str.strip, _STOP_NAMES.split(","))
 ]
 """How a launcher, a scheduler or a person asks a job to stop."""
 

@@ -60,7 +60,9 @@ def wandb_curves(file):
     axes, rows = {}, []
     for record in wandb_records(file):
         if record.HasField("metric") and record.metric.step_metric:
-            axes[record.metric.name or record.metric.glob_name] = record.metric.step_metric
+            assert record.metric.glob_name in ("", "*")
+            # None stands for the pattern `*`, and "*" for a metric of that name.
+            axes[record.metric.name or None] = record.metric.step_metric
         if record.HasField("history"):
             items = record.history.item
             rows.append({i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items})
@@ -68,7 +70,7 @@ def wandb_curves(file):
     for row in rows:
         for key, value in row.items():
             if not key.startswith("_") and key not in axes.values():
-                curves[key].append((row.get(axes.get(key, axes.get("*", "_step"))), value))
+                curves[key].append((row.get(axes.get(key, axes.get(None, "_step"))), value))
     return dict(curves)
 
 

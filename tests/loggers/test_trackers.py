@@ -1,5 +1,7 @@
 import logging
 import shutil
+import signal
+import subprocess
 import sys
 import warnings
 
@@ -124,6 +126,50 @@ def test_our_wandb_run_is_marked_failed_when_training_fails(tmp_path, wandb):
         raise KeyError
     [file] = wandb_files(tmp_path)
     assert [r.exit.exit_code for r in wandb_records(file) if r.HasField("exit")] == [1]
+
+
+def test_a_name_is_no_pattern(tmp_path, wandb):
+    row = {"beta*kl": 1, "top*": 2, "*": 3, "p[0]?": 4}
+    plan, directory = ss.Plan(len(DATA), **PLAN), tmp_path / "run [1]"
+    with wandb.init() as tracker:
+        with ss.Run(plan, DATA, directory=directory, loggers=[tracker, "tensorboard"]) as run:
+            for step in run:
+                step.log(**row)
+        tracker.log({"top1": 5}, step=100)
+    curves = {name: [(step, value) for step in range(1, 7)] for name, value in row.items()}
+    [file] = wandb_files(tmp_path)
+    assert wandb_curves(file) == curves | {"top1": [(100, 5)]}
+    assert not any(record.metric.glob_name for record in wandb_records(file))
+    assert tensorboard_curves(directory / "tensorboard") == curves
+
+
+SIGNALS_ITS_PROCESSES = """
+import sys, psutil, samestep as ss
+with ss.Run(ss.Plan(8, batch_size=4, steps=9), [0] * 8, directory="run", loggers="wandb") as run:
+    for step in run:
+        step.log(twice=2 * step.number)
+        step.save()
+        if step.number == int(sys.argv[1]):
+            for process in [*psutil.Process().children(recursive=True), psutil.Process()]:
+                process.send_signal(int(sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_wandb_gets_every_saved_step_though_its_service_was_ended(tmp_path, wandb, number):
+    def attempt(signalled_step):
+        command = [sys.executable, "-c", SIGNALS_ITS_PROCESSES, str(signalled_step), str(+number)]
+        return subprocess.run(command, cwd=tmp_path).returncode
+
+    if number == signal.SIGTERM:
+        assert attempt(5) == 128 + number
+        steps, exit_code = 5, 128 + number
+    else:
+        assert (attempt(5), attempt(0)) == (-number, 0)
+        steps, exit_code = 9, 0
+    file = wandb_files(tmp_path)[-1]
+    assert wandb_curves(file)["twice"] == [(step, 2 * step) for step in range(1, steps + 1)]
+    assert [r.exit.exit_code for r in wandb_records(file) if r.HasField("exit")] == [exit_code]
 
 
 def test_a_custom_logger_hears_start_each_step_and_close(tmp_path):

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+import samestep as ss
 from tests import kill_at_random, noisy_job
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -121,12 +122,13 @@ def test_a_signal_to_the_whole_process_group_spares_the_loader_workers(tmp_path)
     [
         (signal.SIGTERM, SystemExit),
         (signal.SIGUSR1, SystemExit),
+        (signal.SIGUSR2, SystemExit),
         (signal.SIGINT, KeyboardInterrupt),
     ],
 )
 def test_a_signal_to_one_rank_makes_all_save_together_and_exit(ranks, tmp_path, number, ending):
     def signal_once(step):
-        if step.number == 2 and not noisy_job.ss.is_main():
+        if step.number == 2 and not ss.is_main():
             signal.raise_signal(number)
 
     errors = ranks.errors(2, noisy_job.train, "cnn", tmp_path, each_step=signal_once)
@@ -134,6 +136,46 @@ def test_a_signal_to_one_rank_makes_all_save_together_and_exit(ranks, tmp_path, 
     assert ending is KeyboardInterrupt or errors[0].code == 128 + number
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000003"]
     assert noisy_job.train("cnn", tmp_path) == noisy_job.train("cnn", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [
+        (signal.SIGHUP, []),
+        pytest.param(signal.SIGQUIT, [], marks=pytest.mark.soak),
+        (signal.SIGALRM, ["--signals-to-handle=SIGTERM,SIGALRM"]),
+    ],
+)
+def test_a_signal_that_torchrun_passes_on_loses_no_step(tmp_path, number, flags):
+    launcher = torchrun(1, "--standalone", *flags)
+    # A test run in the background inherits ignored signals, and a handled one is reset by `exec`.
+    previous = signal.signal(number, lambda *_: None)
+    try:
+        with started(launcher, tmp_path, "--steps=400", "--pause=0.2") as process:
+            wait_until(lambda: trace(tmp_path), process)
+            process.send_signal(number)
+            assert process.wait() != 0
+    finally:
+        signal.signal(number, previous)
+    assert (tmp_path / "checkpoints" / f"step-{trace(tmp_path)[-1][0]:08d}").is_dir()
+    assert len(noisy_job.logged(tmp_path)) == len(trace(tmp_path)) < 400
+
+
+def test_a_signal_while_the_run_closes_is_not_swallowed(tmp_path):
+    class SlowToClose:
+        def log(self, step, values): ...
+
+        def close(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    heard, plan = [], ss.Plan(1, batch_size=1, steps=1)
+    previous = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
+    try:
+        with ss.Run(plan, [0], directory=tmp_path, loggers=SlowToClose()) as run:
+            list(run)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert heard == [signal.SIGTERM]
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):

@@ -33,7 +33,9 @@ def stop_requests(comm: Communicator, *always: str) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        comm.own_signal = comm.agreed_signal = 0
+        unanswered, comm.own_signal, comm.agreed_signal = comm.own_signal, 0, 0
+    if unanswered in numbers:
+        signal.raise_signal(unanswered)  # It came after the ranks' last exchange.
 
 
 def note_stop(comm: Communicator, number: int, _: Any) -> None:

@@ -1,4 +1,4 @@
-"""The private names of W&B that the loggers need. A test pins what each does."""
+"""The private names of W&B and of torch's SummaryWriter that the loggers need."""
 
 from typing import Any
 
@@ -10,3 +10,7 @@ def define_literal_metric(run: Any, name: str, axis: str) -> None:
     record = MetricRecord(name=name, step_metric=axis)
     record.options.defined = True
     run._metric_callback(record)
+
+
+def add_event(writer: Any, event: Any, step: int) -> None:
+    writer._get_file_writer().add_event(event, step=step)

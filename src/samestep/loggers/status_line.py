@@ -38,8 +38,9 @@ class StatusLine:
             self._put(_ERASE)
         written = stream.write(text)
         if text:
-            self._is_mid_line = not text.endswith("\n")
-            if self._text and not self._is_mid_line:
+            # After a return, as another bar leaves one, the line is free for the next `show`.
+            self._is_mid_line = not text.endswith(("\n", "\r"))
+            if self._text and text.endswith("\n"):
                 stream.flush()
                 self.show(self._text)
         return written

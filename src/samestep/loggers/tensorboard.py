@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from samestep.loggers.compat import add_event
+
 
 class TensorBoard:
     """Writes to the user's writer, which stays open, or to a writer of its own in a folder."""
@@ -27,7 +29,7 @@ class TensorBoard:
         # TensorBoard's Python reader ignores the first marker of a folder, hence two.
         for _ in range(2):
             marker = Event(session_log=SessionLog(status=SessionLog.START))
-            self._writer._get_file_writer().add_event(marker, step=first_step)
+            add_event(self._writer, marker, first_step)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
