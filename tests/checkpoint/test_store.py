@@ -1,10 +1,12 @@
 import collections
+import contextlib
 import json
 import math
 import pickle
 import resource
 import shutil
 import signal
+import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -153,6 +155,16 @@ def test_a_directory_that_cannot_be_written_is_refused_at_the_start(tmp_path):
 def test_ranks_with_different_directories_are_refused(ranks, tmp_path):
     errors = ranks.errors(2, lambda: run_steps(tmp_path / str(tagging.rank()), 1))
     assert all("shared file system" in str(error) for error in errors)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_one_host_name_and_one_path_on_separate_disks_are_refused(ranks, tmp_path):
+    def as_in_a_container():
+        (own := tmp_path / str(tagging.rank())).mkdir()
+        with contextlib.chdir(own):
+            run_steps("/proc/self/cwd/run", 1, name=pytest.fail)
+
+    assert all("shared file system" in str(error) for error in ranks.errors(2, as_in_a_container))
 
 
 @pytest.mark.parametrize("name", ["../up", "", ".hidden", "step-00000009", 5])

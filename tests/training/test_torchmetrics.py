@@ -63,3 +63,20 @@ def test_each_sample_is_fed_once(ranks, tmp_path, processes, size, place):
         assert values["seen"] == 2**size - 1
         assert values["accuracy"] == pytest.approx(((scores > 0.5) == labels).double().mean())
         assert values["auroc"] == pytest.approx(roc_auc_score(labels, scores))
+
+
+def test_a_checkpoint_never_holds_one_ranks_part_of_a_metric(ranks, tmp_path):
+    def total(**options):
+        import torchmetrics
+
+        metric = torchmetrics.SumMetric(**options)
+        metric.persistent(True)
+        plan = ss.Plan(1, batch_size=1, steps=3)
+        with ss.Run(plan, [0], state={"sum": metric}, directory=tmp_path) as run:
+            for step in run:
+                metric.update(step.number)
+        return metric.sum_value.item()
+
+    assert all("`persistent(False)`" in str(error) for error in ranks.errors(2, total))
+    for _ in ("trained", "loaded"):
+        assert ranks(2, total, sync_on_compute=False) == [6, 6]

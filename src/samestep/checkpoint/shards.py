@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from samestep.checkpoint.compat import shard_offsets
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import is_sharded, local
 
@@ -62,10 +63,8 @@ def _is_writer(tensor: Any, rank: int) -> bool:
 
 def _offsets(tensor: Any) -> list[int]:
     """Where this rank's part begins in the whole tensor."""
-    if not is_sharded(tensor):
-        return [0] * (tensor.ndim + tensor.is_complex())
-    [chunk] = tensor.__create_chunk_list__()
-    return [*chunk.offsets, *[0] * tensor.is_complex()]
+    offsets = shard_offsets(tensor) if is_sharded(tensor) else [0] * tensor.ndim
+    return offsets + [0] * tensor.is_complex()
 
 
 def _groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, bool]]:

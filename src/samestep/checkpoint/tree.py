@@ -6,7 +6,7 @@ JSON's own values stand for themselves. Anything else is an object with one key 
 
 import base64
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,10 @@ from samestep.errors import CheckpointError
 
 _MAPPINGS: dict[str, type] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
 _SEQUENCES: dict[str, type] = {"$size": torch.Size, "$tuple": tuple, "$set": set}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, set, dict, Counter)}
+_UNCOPYABLE = {torch.bits16} | {
+    getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in range(1, 8)
+}
 
 
 def as_tensor(value: Any) -> Tensor | None:
@@ -41,7 +45,7 @@ def _unstorable(tensor: Tensor) -> str | None:
         return "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else "meta"
     if tensor.layout not in (torch.strided, torch.sparse_coo):
         return str(tensor.layout)
-    if tensor.dtype == torch.bits16:
+    if tensor.dtype in _UNCOPYABLE:
         return str(tensor.dtype)
     # A wrapper subclass keeps its values in other tensors.
     is_hollow = not tensor.is_sparse and local(tensor).numel() and not local(tensor).data_ptr()
@@ -56,6 +60,9 @@ class Encoder:
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, Tensor):
             return self._tensor(value.detach(), path)
+        factory: Any = value.default_factory if isinstance(value, defaultdict) else None
+        if factory and factory in _FACTORIES.values():
+            return {"$default": [factory.__name__, self.encode(dict(value), path)]}
         if isinstance(value, np.ndarray) and _is_plain(value.dtype):
             if (tensor := as_tensor(value)) is None:
                 tensor = torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
@@ -157,6 +164,8 @@ class Decoder:
                 return np.dtype(content[0]).type(self.decode(content[1]))
             case "$deque":
                 return deque(self.decode(content[0], like), content[1])
+            case "$default":
+                return defaultdict(_FACTORIES[content[0]], self.decode(content[1], like))
             case "$float":
                 return float(content)
             case "$bytes":

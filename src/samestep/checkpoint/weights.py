@@ -1,7 +1,6 @@
 """A module's state under names that no wrapper changes, and `load_weights`."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from samestep.arguments import whole_number
 from samestep.checkpoint import files, pending
+from samestep.checkpoint.compat import with_layer_versions
 from samestep.checkpoint.store import (
     Checkpoint,
     CheckpointStore,
@@ -51,10 +51,8 @@ def module_differences(module: nn.Module, saved: Mapping[str, Any], *, dtypes: b
 
 def load_module_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
     current = module.state_dict()
-    renamed = OrderedDict((name, saved[plain_name(module, name)]) for name in current)
-    # Without its version numbers, a layer takes the state for an old one and converts it.
-    renamed._metadata = getattr(current, "_metadata", None)  # type: ignore[attr-defined]
-    module.load_state_dict(renamed)
+    renamed = {name: saved[plain_name(module, name)] for name in current}
+    module.load_state_dict(with_layer_versions(renamed, current))
 
 
 def bullet_list(lines: list[str], most: int = 12) -> str:

@@ -4,21 +4,24 @@ Comparing the script with them, and not with the checkpoint's values, tells the 
 those that the loop made.
 """
 
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
+from torch.optim import Optimizer
 
 from samestep import arguments
 from samestep.checkpoint.module_flags import flag_differences, modes, trained
-from samestep.checkpoint.settings import Settings, optimizer_settings
+from samestep.checkpoint.settings import Settings, optimizer_settings, scheduler_settings
 from samestep.checkpoint.structure import buffer_forms
 from samestep.training.entries import Entry, Facts, LearnerEntry, ModuleEntry
 
 # In a notebook, or a loop that retries, a model or optimizer comes back as the last run left it.
-_left_as: WeakKeyDictionary[Any, tuple[Path, Settings]] = WeakKeyDictionary()
+# The keys are ids, since a scheduler that is a dataclass has no hash.
+_left_as: dict[int, tuple[Path, Settings]] = {}
 
 
 class Beginning:
@@ -32,16 +35,19 @@ class Beginning:
 
     def differences(self, name: str, facts: Facts) -> list[str]:
         entry, own = self._entries[name], self.facts[name]
-        began = facts.get("began", {})
-        olds, news = began.get("optimizers", []), own["optimizers"]
-        if not began and isinstance(entry, LearnerEntry):
-            # Older checkpoints hold only what a learner's optimizers were made with.
-            olds, news = facts["optimizers"], entry.value.optimizer_settings
+        began = facts.get("began", facts)
+        if "began" not in facts and isinstance(entry, LearnerEntry):
+            # Older checkpoints hold the settings as they were when the learner was made.
+            made = entry.value
+            own = own | {"optimizers": made.optimizer_settings}
+            own |= {"schedulers": made.scheduler_settings}
         found = []
-        for optimizer, old, new in zip(entry.optimizers(), olds, news, strict=False):
-            if (left := self._left(optimizer)) is not None:
-                old, new = left, _settings(optimizer)
-            found += arguments.differences(old, _comparable(new), "the optimizer's ")
+        for role, parts in (("optimizer", entry.optimizers()), ("scheduler", entry.schedulers())):
+            olds, news = began.get(f"{role}s", []), own[f"{role}s"]
+            for part, old, new in zip(parts, olds, news, strict=False):
+                if (left := self._left(part)) is not None:
+                    old, new = left, _settings(part)
+                found += arguments.differences(old, _comparable(new), f"the {role}'s ")
         if isinstance(entry, ModuleEntry):
             old = self._left(entry.model) or began.get("flags", {})
             found += arguments.differences(old, own["flags"], "")
@@ -60,16 +66,21 @@ class Beginning:
     def leave(self) -> None:
         for entry in self._entries.values():
             models = [entry.model] if isinstance(entry, ModuleEntry) else []
-            for part in (*entry.optimizers(), *models):
-                _left_as[part] = (self._directory, _settings(part))
+            for part in (*entry.optimizers(), *entry.schedulers(), *models):
+                with suppress(TypeError):  # A class with slots takes no weak reference.
+                    weakref.finalize(part, _left_as.pop, id(part), None)
+                    _left_as[id(part)] = (self._directory, _settings(part))
 
     def _left(self, part: Any) -> Settings | None:
-        directory, settings = _left_as.get(part, (None, None))
+        directory, settings = _left_as.get(id(part), (None, None))
         return settings if directory == self._directory else None
 
 
 def _facts(entry: Entry) -> dict[str, Any]:
-    facts: dict[str, Any] = {"optimizers": list(map(_settings, entry.optimizers()))}
+    facts: dict[str, Any] = {
+        "optimizers": list(map(_settings, entry.optimizers())),
+        "schedulers": list(map(_settings, entry.schedulers())),
+    }
     if isinstance(entry, ModuleEntry):
         training = {f"`{n or 'model'}.training`": on for n, on in modes(entry.model).items()}
         facts |= {"flags": _settings(entry.model) | training, "buffers": buffer_forms(entry.model)}
@@ -80,7 +91,7 @@ def _settings(part: Any) -> Settings:
     # Not the modes: `eval()` between two runs in one process is for predicting, and is undone.
     if isinstance(part, nn.Module):
         return {f"`{name}.requires_grad`": on for name, on in trained(part).items()}
-    return optimizer_settings(part)
+    return optimizer_settings(part) if isinstance(part, Optimizer) else scheduler_settings(part)
 
 
 def _comparable(settings: Settings) -> Settings:

@@ -57,6 +57,8 @@ class RunDirectory:
     def locked(self) -> Iterator[None]:
         """Hold the directory for this run alone. Every rank must enter."""
         self.require_savable()
+        if self._comm.size > 1:
+            self._state.refuse_partial_metrics()
         self._beginning = Beginning(self._state.entries, self.path)
         self._borrowed = Borrowed(self._state.dicts())
         with ExitStack() as stack:

@@ -27,12 +27,12 @@ class Entry:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._is_scheduler = hasattr(value, "optimizer") and hasattr(value, "last_epoch")
-        is_fresh = self._is_scheduler and value.last_epoch <= 0
-        self._settings = [settings.scheduler_settings(value)] if is_fresh else []
 
     def optimizers(self) -> list[Optimizer]:
         return [self.value] if isinstance(self.value, Optimizer) else []
+
+    def schedulers(self) -> list[Any]:
+        return [self.value] if settings.is_scheduler(self.value) else []
 
     def dump(self) -> Any:
         return self.value.state_dict()
@@ -49,10 +49,10 @@ class Entry:
 
     def facts(self) -> dict[str, Any]:
         """For the manifest."""
-        return {"kind": self.kind, "schedulers": self._settings, "values": self._values(None)}
+        return {"kind": self.kind, "values": self._values(None)}
 
     def _values(self, facts: Facts | None) -> settings.Settings:
-        if not self._is_scheduler:
+        if not (self.schedulers() and hasattr(self.value, "last_epoch")):
             return {}
         steps = self.value.last_epoch if facts is None else facts.get("values", {}).get("steps", 0)
         return {"steps": steps} | settings.function_values(self.value, int(steps))
@@ -62,8 +62,7 @@ class Entry:
 
     def differences(self, facts: Facts, saved: Any) -> list[str]:
         """Why the saved entry cannot be continued by this one."""
-        pairs = zip(facts["schedulers"], self._settings, strict=False)
-        return [line for pair in pairs for line in arguments.differences(*pair, _SCHEDULER)]
+        return []
 
     def schedule_differences(self, facts: Facts) -> list[str]:
         """Where the schedulers' functions give other values than they did for the steps so far."""
@@ -96,7 +95,7 @@ class ModuleEntry(Entry):
         set_module_flags(self.model, saved)
 
     def facts(self) -> dict[str, Any]:
-        return {"kind": self.kind, "schedulers": [], "buffers": structure.buffer_forms(self.model)}
+        return {"kind": self.kind, "buffers": structure.buffer_forms(self.model)}
 
     def prepare(self, facts: Facts, node: Any) -> None:
         if "began" in facts:
@@ -117,6 +116,9 @@ class LearnerEntry(ModuleEntry):
     def optimizers(self) -> list[Optimizer]:
         return self.value.optimizers
 
+    def schedulers(self) -> list[Any]:
+        return self.value.schedulers
+
     def dump(self) -> Any:
         return super().dump() | self.value.dump()
 
@@ -133,11 +135,11 @@ class LearnerEntry(ModuleEntry):
     def facts(self) -> dict[str, Any]:
         learner = self.value
         optimizers = zip(learner.optimizers, learner.optimizer_settings, strict=True)
-        schedulers = zip(learner.schedulers, learner.scheduler_settings, strict=True)
         return super().facts() | {
             "optimizers": [{"type": type(each).__name__} | made for each, made in optimizers],
             "schedulers": [
-                made | settings.function_values(each, learner.updates) for each, made in schedulers
+                {"type": type(each).__name__} | settings.function_values(each, learner.updates)
+                for each in learner.schedulers
             ],
             "updates": learner.updates,
             "update": {"clip_norm": repr(learner.clip_norm), "precision": learner.precision},
@@ -164,8 +166,6 @@ class LearnerEntry(ModuleEntry):
             old, new = [each["type"] for each in facts[role]], [type(e).__name__ for e in own]
             if old != new:
                 return [*found, f"the {role} were {old}, now {new}"]
-        for pair in zip(facts["schedulers"], learner.scheduler_settings, strict=True):
-            found += arguments.differences(*pair, _SCHEDULER)
         return found
 
     def schedule_differences(self, facts: Facts) -> list[str]:

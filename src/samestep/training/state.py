@@ -1,10 +1,12 @@
 """The run's `state`: what it holds, and how the ranks start from the same."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from samestep.checkpoint.compat import version_of
 from samestep.checkpoint.placing import Placer
 from samestep.checkpoint.sharing import Links, find_links, parts
 from samestep.checkpoint.structure import share_as_saved
@@ -88,9 +90,21 @@ class State:
         }
         return {path for path, part in parts(held).items() if isinstance(part, Tensor)}
 
+    def refuse_partial_metrics(self) -> None:
+        """For several ranks: each feeds a metric its own samples, and only rank 0's is saved."""
+        kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        for metric in self.modules().of_type(kind):
+            if metric.sync_on_compute and metric.metric_state.keys() & metric.state_dict().keys():
+                raise InputError(
+                    f"The {type(metric).__name__} in `state` is persistent, so a checkpoint would "
+                    "hold rank 0's part of it and a resume would give that to every rank. Call "
+                    "`persistent(False)` on it. If every rank feeds it the same values, make it "
+                    "with `sync_on_compute=False` instead."
+                )
+
     def versions(self) -> list[int]:
         """Numbers that change when a parameter does."""
-        return [parameter._version for parameter in self.parameters()]
+        return [version_of(parameter) for parameter in self.parameters()]
 
     def parameters(self) -> list[Tensor]:
         found: list[Tensor] = [*self.modules().parameters()]

@@ -1,0 +1,101 @@
+"""`step.finish`, and `load_weights` in the step that saves."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+
+import samestep as ss
+from tests import tagging
+
+
+@contextmanager
+def counting(directory, steps=9, **options):
+    """A run whose bias is the number of updates. Yields it, its model, and the update."""
+    model = nn.Linear(1, 1)
+    nn.init.zeros_(model.bias)
+    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 1.0))
+    plan, state = ss.Plan(4, batch_size=2, steps=steps), {"net": learner}
+    options |= {"state": state, "directory": directory, "progress": False}
+    with ss.Run(plan, torch.zeros(4, 1), **options) as run:
+        yield run, model, lambda step: step.update(learner, lambda x: ss.Mean(-model(x)))
+
+
+def bias_in(directory, **options):
+    ss.load_weights(model := nn.Linear(1, 1), directory, **options)
+    return model.bias.item()
+
+
+def stop_early(directory, steps=9, breaks=False, finishes=lambda step: step.number == 3):
+    made = []
+    with counting(directory, steps, keep=directory and 1) as (run, model, update):
+        for step in run:
+            update(step)
+            made.append(step.number)
+            if finishes(step):
+                step.finish()
+                if breaks:
+                    break
+    return made, model.bias.item()
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_run_that_was_finished_stays_finished(ranks, tmp_path, processes, breaks):
+    assert ranks(processes, stop_early, tmp_path, breaks=breaks) == [([1, 2, 3], 3)] * processes
+    assert stop_early(tmp_path) == stop_early(tmp_path, steps=20) == ([], 3)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000003"]
+
+
+def test_finish_ends_a_run_that_has_no_directory():
+    assert stop_early(None) == ([1, 2, 3], 3)
+
+
+def test_finish_on_one_rank_is_an_error_on_all(ranks, tmp_path):
+    errors = ranks.errors(2, stop_early, tmp_path, finishes=lambda _: tagging.rank() == 0)
+    assert all("every rank" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_load_weights_gives_what_this_step_saved(ranks, tmp_path, processes):
+    def load_in_each_step():
+        found = []
+        with counting(tmp_path, steps=3) as (run, model, update):
+            for step in run:
+                update(step)
+                step.save()
+                step.save("best")
+                ss.load_weights(model, tmp_path, checkpoint="best")
+                found.append(
+                    {
+                        model.bias.item(),
+                        bias_in(tmp_path),
+                        bias_in(tmp_path, checkpoint="best"),
+                        bias_in(tmp_path, checkpoint=step.number),
+                        bias_in(tmp_path / "checkpoints" / "best"),
+                    }
+                )
+        return found
+
+    assert ranks(processes, load_in_each_step) == [[{1}, {2}, {3}]] * processes
+
+
+def test_load_weights_after_break_gives_what_the_last_step_saved(tmp_path):
+    with counting(tmp_path) as (run, model, update):
+        for step in run:
+            update(step)
+            step.save("best")
+            if step.number == 2:
+                break
+        ss.load_weights(model, tmp_path, checkpoint="best")
+    assert model.bias.item() == bias_in(tmp_path, checkpoint="best") == 2
+
+
+def test_load_weights_is_refused_once_the_step_has_moved_on_from_its_save(tmp_path):
+    with counting(tmp_path, steps=2) as (run, _, update):
+        for step in run:
+            step.save("best")
+            update(step)
+            with pytest.raises(ss.SamestepError, match="changed the weights since its `save`"):
+                bias_in(tmp_path, checkpoint="best")
