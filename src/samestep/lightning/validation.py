@@ -17,7 +17,14 @@ from samestep.errors import InputError, raised_on_all_ranks
 from samestep.integrations.plans import is_shuffled
 from samestep.lightning import compat
 from samestep.lightning.counting import Counter, loss_of
-from samestep.lightning.loaders import LoaderSource, Notify, Options, StandIn, has_own_batches
+from samestep.lightning.loaders import (
+    LoaderSource,
+    Notify,
+    Options,
+    StandIn,
+    has_own_batches,
+    unused_worker_settings,
+)
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
 from samestep.rng.generators import seed_all
@@ -115,6 +122,8 @@ class EvaluationLoader(StandIn):
             raise raised_on_all_ranks(
                 InputError(f"{problem}, but Lightning needs a batch on each. Use fewer.")
             )
+        if unused := " and ".join(unused_worker_settings(loader)):
+            evaluations.notify(f"An evaluation loader's workers run with the default {unused}.")
         evaluations.loaders.add(self)
         self._evaluations = evaluations
         self._batches = batches[comm.rank :: comm.size]
