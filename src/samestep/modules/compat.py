@@ -184,13 +184,20 @@ def refuse_padded_loader(micro_batches: Any, processes: int) -> None:
 def warn_of_padded_loaders(modules: Sequence[nn.Module], processes: int) -> None:
     """Refuses one that was read, since batches do not say where they came from. Slow."""
     is_prepared = any(is_fabric_module(m) or "_is_accelerate_prepared" in vars(m) for m in modules)
-    loaders = _alive(_loader_classes()) if is_prepared and processes > 1 else []
-    if any(_was_started(each) and _repeats_samples(each, processes) for each in loaders):
+    if not is_prepared or processes == 1 or not _has_read_padded_loader(processes):
+        return
+    gc.collect()  # It may be garbage from an earlier experiment.
+    if _has_read_padded_loader(processes):
         raise InputError(
             "The script has read a prepared loader that repeats samples to give every rank equally "
             f"many, so they would count twice. {_OWN_SHARE} If that loader is for validation, "
             "give its dataset to `evaluate`."
         )
+
+
+def _has_read_padded_loader(processes: int) -> bool:
+    loaders = _alive(_loader_classes())
+    return any(_was_started(each) and _repeats_samples(each, processes) for each in loaders)
 
 
 def _was_started(loader: Any) -> bool:
