@@ -1,6 +1,33 @@
+import gc
+import os
+import runpy
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.ranks import Ranks
+from tests.warm import warm_python
+
+STARTUP = Path(__file__).parent / "startup"
+
+
+def pytest_configure():
+    runpy.run_path(str(STARTUP / "sitecustomize.py"))
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(STARTUP)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection, and every search of the heap, walks all the libraries.
+
+
+@pytest.fixture(scope="session")
+def python():
+    """The path of an interpreter that has already imported torch."""
+    # Not under tmp_path, whose name can be too long for a socket.
+    with tempfile.TemporaryDirectory() as folder, warm_python(Path(folder)) as interpreter:
+        yield interpreter
 
 
 @pytest.fixture(scope="session")

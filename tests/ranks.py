@@ -1,7 +1,9 @@
 """Long-lived processes that run a test's function as the ranks of a real gloo group."""
 
+import gc
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -73,11 +75,17 @@ def _serve(pipe):
     import torch.distributed as dist
 
     multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    frozen_modules = 0
     while True:
         try:
             task = cloudpickle.loads(pipe.recv_bytes())
         except EOFError:
             return
+        if len(sys.modules) > frozen_modules + 200:
+            # Later collections, and searches of the heap, then leave the libraries out.
+            gc.collect()
+            gc.freeze()
+            frozen_modules = len(sys.modules)
         store, rank, processes, variables, function, args, kwargs = task
         environment = dict(os.environ)
         os.environ.update(variables)

@@ -18,13 +18,12 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path):
+def test_the_code_runs(page, python, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page)))
     environment = os.environ | {"WANDB_MODE": "offline", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+    command = [sys.executable if page.name == "README.md" else python, script]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -46,9 +45,9 @@ def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
 
 
-def test_the_readmes_check_is_what_check_prints():
+def test_the_readmes_check_is_what_check_prints(python):
     [(command, shown)] = re.findall(r"```console\n\$ (.*?)\n(.*?)```", PAGES[0].read_text(), re.S)
-    arguments = [sys.executable, "-m", *shlex.split(command)]
+    arguments = [sys.executable, "-m", *shlex.split(command.replace(" -- ", f" -- {python} "))]
     done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     for passage in shown.split("..."):

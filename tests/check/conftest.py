@@ -1,16 +1,4 @@
-import tempfile
-from pathlib import Path
-
 import pytest
-
-from .warm import warm_python
-
-
-@pytest.fixture(scope="session")
-def python():
-    # Not under tmp_path, whose name can be too long for a socket.
-    with tempfile.TemporaryDirectory() as folder, warm_python(Path(folder)) as interpreter:
-        yield interpreter
 
 
 @pytest.fixture(autouse=True)

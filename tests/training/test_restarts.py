@@ -17,6 +17,11 @@ from tests import kill_at_random, noisy_job
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
+@pytest.fixture(autouse=True)
+def warm_ranks(python, monkeypatch):
+    monkeypatch.setenv("PYTHON_EXEC", python)  # What torchrun starts its ranks with.
+
+
 def torchrun(processes, *flags):
     return [*TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", *flags]
 

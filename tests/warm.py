@@ -1,7 +1,8 @@
 """An interpreter that starts with torch already imported, because importing it is most of a run.
 
 `serve` imports torch once and forks for each client. The client is a real executable that stands
-in for `python`, so the check, torchrun and the script all run as they otherwise would.
+in for `python`, so the check, torchrun and the script all run as they otherwise would. It passes on
+the signals that ask a process to stop, and ends as the script does.
 """
 
 import contextlib
@@ -12,15 +13,22 @@ import socket
 import subprocess
 import sys
 import threading
-from pathlib import Path
+from importlib.machinery import PathFinder
 
 CLIENT = """#!{python} -IS
-import json, os, socket, sys
+import json, os, signal, socket, sys
 with socket.socket(socket.AF_UNIX) as link:
     link.connect({address!r})
     socket.send_fds(link, [b"."], [0, 1, 2])
     link.sendall(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd()]).encode() + b"\\n")
-    status = int(link.makefile().readline())
+    stops = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    answers = link.makefile()
+    answers.readline()  # The request has been read.
+    for number in stops:
+        signal.signal(number, lambda number, _: link.send(bytes([number])))
+    status = int(answers.readline())
+    for number in stops:
+        signal.signal(number, signal.SIG_DFL)
 sys.exit(status) if status >= 0 else os.kill(os.getpid(), -status)
 """
 
@@ -46,6 +54,7 @@ def serve(address):
     import signal
 
     import torch._dynamo
+    import torch.distributed.checkpoint
     import torch.distributed.run
     import torch.utils.tensorboard  # noqa: F401
 
@@ -69,6 +78,7 @@ def supervise(link):
     for number, descriptor in enumerate(socket.recv_fds(link, 1, 3)[1]):
         os.dup2(descriptor, number)
     request = json.loads(link.makefile().readline())
+    link.sendall(b"started\n")
     child = os.fork()
     if child == 0:
         link.close()
@@ -76,7 +86,8 @@ def supervise(link):
 
     def end_with_client():
         with contextlib.suppress(OSError):
-            link.recv(1)
+            while number := link.recv(1):
+                os.kill(child, number[0])
         os.kill(child, 9)
 
     threading.Thread(target=end_with_client, daemon=True).start()
@@ -92,13 +103,16 @@ def become(argv, environment, cwd):
 
     # Registered first, so it runs last: tearing torch down takes longer than the training.
     atexit.register(lambda: finished and os._exit(0))
+    atexit.register(sys.stdout.flush)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
     tempfile.tempdir = None
     sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
-    runpy.run_path(str(Path(sys.path[0], "sitecustomize.py")))
     finished = False
+    runpy.run_path(PathFinder.find_spec("sitecustomize").origin)
+    if argv[0] == "-u":
+        del argv[0]
     if argv[0] == "-m":
         sys.argv, sys.path[:0] = argv[1:], [cwd]
         runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
