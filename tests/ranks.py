@@ -12,6 +12,7 @@ import warnings
 import cloudpickle
 
 TIMEOUT = 180
+SLOW_IMPORTS = ("torch", "torch._dynamo", "lightning", "transformers.trainer")
 
 
 class Ranks:
@@ -39,8 +40,12 @@ class Ranks:
         self._workers.clear()
 
     def _run(self, processes, function, args, kwargs):
-        context = multiprocessing.get_context("spawn")
+        multiprocessing.set_forkserver_preload([*filter(sys.modules.get, SLOW_IMPORTS)])
         while len(self._workers) < processes:
+            # Forks share their imports, but also their hashes and addresses, which real ranks
+            # do not. So rank 1 is an interpreter of its own.
+            is_own = len(self._workers) == 1
+            context = multiprocessing.get_context("spawn" if is_own else "forkserver")
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs,))
             process.start()
@@ -71,10 +76,13 @@ class Ranks:
 
 
 def _serve(pipe):
+    import numpy as np
     import torch
     import torch.distributed as dist
 
     multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+    torch.seed()
+    np.random.seed()
     frozen_modules = 0
     while True:
         try:
