@@ -2,10 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak bench
+.PHONY: demo quick test lint soak bench
 
 demo: $(VENV)/.base
 	$(BIN)/samestep demo
+
+QUICK := tests/test_contract.py tests/engine tests/losses tests/checkpoint tests/training/test_learner.py \
+	tests/training/test_loop.py tests/data/test_cut.py tests/data/test_plan.py
+
+quick: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow and not soak" $(QUICK)
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder

@@ -18,6 +18,13 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"ranks", "python"} & set(item.fixturenames):
+            item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection, and every search of the heap, walks all the libraries.
 

@@ -15,9 +15,9 @@ SIGNATURES = {
     "tail='flush', shuffle=True, seed=0, sampling_weights=None",
     "Plan.steps": None,
     "Plan.samples": "self, number",
-    "Mean": "values, *, where=None, weight=None",
-    "Mean.from_sum": "total, count",
-    "Mean.from_mean": "mean, count",
+    "Mean": "values, *, where=None, weight=None, name=None",
+    "Mean.from_sum": "total, count, *, name=None",
+    "Mean.from_mean": "mean, count, *, name=None",
     "Sum": "values",
     "Collect": "values",
     "Joint": "encode, combine",
@@ -41,8 +41,8 @@ SIGNATURES = {
     "Step.save": "self, name=None",
     "Step.finish": "self",
     "evaluate": "model, dataset, fn, *, micro_batch=None, micro_tokens=None, lengths=None, "
-    "collate=None",
-    "backward": "model, micro_batches, loss, *, scaler=None, counts=None",
+    "collate=None, accept=()",
+    "backward": "model, micro_batches, loss, *, scaler=None, counts=None, accept=()",
     "load_weights": "model, directory, *, key=None, checkpoint=None",
     "launch": "fn, *args, processes",
     "device": "",
@@ -54,7 +54,8 @@ SIGNATURES = {
 STRATEGY = (
     "*, batch_size=None, batch_tokens=None, count=None, lengths=None, micro_batch=None, "
     "micro_tokens=None, tail=None, shuffle=None, seed=None, sampling_weights=None, "
-    "on_nonfinite='raise', start_method=None, timeout=None, process_group_backend=None, **refused"
+    "on_nonfinite='raise', audit=True, accept=(), start_method=None, "
+    "timeout=None, process_group_backend=None, **refused"
 )
 SUBMODULES = {
     "lightning": {"SameStepStrategy": STRATEGY},
@@ -62,7 +63,8 @@ SUBMODULES = {
     "transformers": {
         "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, count=None, "
         "micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, tail=None, "
-        "shuffle=None, seed=None, sampling_weights=None, on_nonfinite='raise', **trainer_keywords"
+        "shuffle=None, seed=None, sampling_weights=None, on_nonfinite='raise', audit=True, "
+        "accept=(), **trainer_keywords"
     },
     "testing": {
         "assert_layout_invariant": "command, layouts, *, steps=None, accept=(), timeout=180.0, "

@@ -21,7 +21,7 @@ with socket.socket(socket.AF_UNIX) as link:
     link.connect({address!r})
     socket.send_fds(link, [b"."], [0, 1, 2])
     link.sendall(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd()]).encode() + b"\\n")
-    stops = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    stops = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM)
     answers = link.makefile()
     answers.readline()  # The request has been read.
     for number in stops:

@@ -1,10 +1,12 @@
 """What samestep raises, warns with and stops on."""
 
+import inspect
 import os
 import signal
 import sys
 import warnings
-from typing import TypeVar
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 E = TypeVar("E", bound=BaseException)
 
@@ -15,6 +17,7 @@ STOP_SIGNALS = [
 ]
 """How a launcher, a scheduler or a person asks a job to stop."""
 
+_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
 _ON_ALL_RANKS = "_samestep_on_all_ranks"
 _LIBRARIES = {"samestep", "torch", "lightning", "pytorch_lightning", "transformers", "contextlib"}
 
@@ -53,9 +56,52 @@ def is_raised_on_all_ranks(error: BaseException) -> bool:
     return _ON_ALL_RANKS in vars(error)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    is_torchs = type(error).__name__ == "OutOfMemoryError"
+    return (
+        is_torchs
+        or isinstance(error, MemoryError)
+        or (type(error) is RuntimeError and any(sign in str(error) for sign in _OUT_OF_MEMORY))
+    )
+
+
+def line_of(file: str, number: int | None) -> str:
+    """A place in the user's code, for a message."""
+    name, script = os.path.basename(file), getattr(sys.modules["__main__"], "__file__", "")
+    return (
+        f"line {number} of the script" if name == os.path.basename(script) else f"{name}:{number}"
+    )
+
+
+def users_line() -> str:
+    """The file and line of the user's code that is running, for a message."""
+    frame = _users_frame()[0]
+    return line_of(frame.f_code.co_filename, frame.f_lineno)
+
+
+def code_of(function: Any) -> CodeType | None:
+    """What runs when a function, a partial, a module or another object is called."""
+    function = getattr(function, "func", function)
+    function = inspect.unwrap(getattr(function, "forward", function))
+    found = function if hasattr(function, "__code__") else type(function).__call__
+    return getattr(found, "__code__", None)
+
+
+def definition_of(function: Any) -> str:
+    code = code_of(function)
+    if code is None:
+        return repr(function)[:60]
+    return f"`{code.co_name}`, {line_of(code.co_filename, code.co_firstlineno)}"
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the nearest line of the user's code."""
-    frame, level = sys._getframe(), 1
+    warnings.warn(message, SamestepWarning, stacklevel=_users_frame()[1])
+
+
+def _users_frame() -> tuple[FrameType, int]:
+    frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, SamestepWarning, stacklevel=level)
+    return frame, level

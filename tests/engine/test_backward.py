@@ -139,7 +139,8 @@ def test_gradients_cross_processes_once_a_step(ranks, transport, width, reductio
 
     def collectives():
         model = tagging.wrap(nn.Linear(4, width), "ddp")
-        ss.backward(model, torch.ones(5, 4).split(1), lambda x: Mean(model(x)))
+        for _ in range(2):  # Steps that are powers of two also compare the ranks' weights.
+            ss.backward(model, torch.ones(5, 4).split(1), lambda x: Mean(model(x)))
         with torch.profiler.profile() as profile:
             ss.backward(model, torch.ones(5, 4).split(1), lambda x: Mean(model(x)))
         return [event.name for event in profile.events() if event.name.startswith("c10d::")]
@@ -150,7 +151,7 @@ def test_gradients_cross_processes_once_a_step(ranks, transport, width, reductio
 def test_the_order_of_work_that_a_gpu_gets_is_exact_too(ranks):
     def compute():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("samestep.engine.passes._can_read_at_once", lambda job: False)
+            patch.setattr("samestep.engine.job.Job.is_on_cpu", False)
             patch.setattr(
                 "samestep.losses.totals._held", lambda number: 0 if number is None else number
             )

@@ -117,7 +117,7 @@ def run_loop(problem, wrapper="plain", stop_after=None, **options):
             if step.number == stop_after:
                 step.save()
                 break
-    assert run.audits["net"] == ("not audited: FSDP2" if wrapper == "fsdp" else "passed")
+    assert run.audits["net"] == "passed"
     return tagging.full_state(model), temperature.item(), losses
 
 

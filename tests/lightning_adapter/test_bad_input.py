@@ -104,8 +104,11 @@ REFUSED = {
     "less than one step": {"strategy": {"batch_size": 21, "tail": "carry"}},
     "19 entries": {"strategy": {"lengths": [1] * 19}},
     "`count` returned tensor": {"strategy": {"count": lambda batch: batch[1] != -100}},
-    "but its `count` is": {"strategy": {"count": lambda batch: len(batch[1])}},
-    'reduction="sum"': {"members": {"loss": summed}},
+    "wrong count .`training_step`, fitting.py": {
+        "strategy": {"count": lambda batch: len(batch[1])}
+    },
+    "but its `count` is": {"strategy": {"count": lambda batch: len(batch[1]), "audit": False}},
+    'reduction="sum"': {"members": {"loss": summed}, "strategy": {"audit": False}},
     "returned 1.0": {"members": {"training_step": lambda self, batch: 1.0}},
     "Do not return -1": {"members": {"on_train_batch_start": lambda self, _, index: -index}},
     "changed the batch": {
@@ -142,7 +145,7 @@ def sized_by_the_loader(self):
 
 
 ANNOUNCED = {
-    "BatchNorm .* statistics from each micro-batch": {"members": {"setup": add_batch_norm}},
+    "BatchNorm .* statistics from each": {"members": {"setup": add_batch_norm}},
     "made for 7 steps, but the run has 2": {
         "members": {"configure_optimizers": sized_by_the_loader}
     },
@@ -153,9 +156,6 @@ ANNOUNCED = {
             "on_train_batch_end": lambda self, outputs, *_: outputs["words"],
         }
     },
-    "A term of the loss divided by": {
-        "members": {"loss": lambda self, batch: self.net(batch[0]).mean()},
-    },
     "own seed or generator": {"train": loader(DATA, shuffle=True, generator=torch.Generator())},
     "default `prefetch_factor`": {"train": loader(DATA, num_workers=1, prefetch_factor=3)},
     "evaluation loader.s .* default `timeout`": {"val": loader(DATA, num_workers=1, timeout=9)},
@@ -163,7 +163,7 @@ ANNOUNCED = {
     '"words" is averaged as a mean over `count`': {"members": logging("words")},
     '"aux_loss" is logged with `batch_size`': {"members": logging("aux_loss", by_samples=True)},
     "labels of -100": {
-        "members": {"loss": lambda self, batch: self.net(batch[0]).mean()},
+        "members": {"loss": lambda self, batch: self.net(batch[0])[:, 0].mean()},
         "strategy": {"count": None},
     },
 }

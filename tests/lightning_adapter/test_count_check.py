@@ -1,13 +1,15 @@
 """What the adapters can tell of a loss's denominator, for losses as people write them."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
 
-from samestep.integrations.counts import CountCheck
+from samestep import SamestepError
+from tests import reference
+from tests.lightning_adapter.fitting import Tagging, fit, loader
 
+DATA = [(words, words % 4) for words, _ in reference.sentences(40) if words[0] % 4][:12]
+COUNTS = {"rows": lambda batch: len(batch[0]), "tokens": lambda batch: (batch[1] > 0).sum()}
 WEIGHT = torch.linspace(-1, 1, 4, requires_grad=True)
 
 
@@ -30,23 +32,24 @@ LOSSES = {
     "with padding": (lambda x, y: x.square().mean(), []),
     "two denominators": (lambda x, y: nll(x, y) + 0.5 * F.cross_entropy(x[:, 0], y[:, 0]), []),
     "summed": (lambda x, y: nll(x, y, reduction="sum") - 0.5 * x.sum(), []),
-    "of an unknown kind": (per_sample, ["rows", "tokens"]),
+    "per sample": (per_sample, ["rows"]),
 }
 
 
-def is_doubted(loss, unit):
-    check, generator = CountCheck(), torch.Generator().manual_seed(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for shape in [(3, 5), (3, 7), (2, 4)]:
-            logits = torch.randn(*shape, 4, generator=generator) * WEIGHT
-            tags = torch.randint(4, shape, generator=generator)
-            tags[:, 0] = 1
-            check(loss(logits, tags), len(tags) if unit == "rows" else int((tags != 0).sum()))
-    return any("depends on the layout" in str(each.message) for each in caught)
+def is_stopped(loss, unit):
+    class Module(Tagging):
+        def loss(self, batch):
+            return loss(self.net(batch[0]) * WEIGHT, batch[1].clamp(min=0))
+
+    try:
+        fit(Module(), loader(DATA, 6), {"batch_size": 12, "count": COUNTS[unit]}, max_steps=1)
+    except SamestepError as error:
+        return "`accept=[" in str(error)
+    return False
 
 
+@pytest.mark.filterwarnings("ignore::samestep.SamestepWarning")
 @pytest.mark.parametrize("name", LOSSES)
-def test_only_a_wrong_count_is_doubted(name):
+def test_only_a_wrong_count_stops_the_fit(name):
     loss, right = LOSSES[name]
-    assert [unit for unit in ("rows", "tokens") if not is_doubted(loss, unit)] == right
+    assert [unit for unit in COUNTS if not is_stopped(loss, unit)] == right

@@ -265,6 +265,29 @@ def test_a_prepared_loader_is_taken_only_if_it_repeats_nothing(ranks, name):
     assert_close(ranks(2, use_loaders, name), [exact] * 2)
 
 
+def communicate_in_the_loss(name, method):
+    with framework(name) as owner:
+        model, _ = prepare(owner)
+
+        def loss(batch):
+            getattr(owner, method)(torch.ones(1))
+            return loss_of(model)(batch)
+
+        ss.backward(model, [pad(VALIDATION)] * (1 + dist.get_rank()), loss)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *(("accelerate", method) for method in ("gather", "gather_for_metrics", "reduce")),
+        *(("fabric", method) for method in ("all_gather", "all_reduce")),
+    ],
+)
+def test_a_frameworks_collective_inside_the_loss_is_refused(ranks, name, method):
+    for error in ranks.errors(2, communicate_in_the_loss, name, method):
+        assert "The loss communicates with other ranks" in str(error)
+
+
 def test_fabrics_bypassed_extensions_are_named():
     from lightning.fabric.plugins import Precision
 

@@ -285,7 +285,7 @@ DISAGREEMENTS = {
     ),
     "`micro_batch`": lambda _, learner: make_run(learner, micro_batch=1 + rank()),
     "models' parameters": lambda *_: make_run(nn.Linear(1, 1 + rank())),
-    "Rank 0 is at `evaluate` in step 1, but rank 1 is at step 1.*on every rank": in_step(
+    "Rank 0 is at `evaluate` in step 1, but rank 1 is at .*step 1.*on every rank": in_step(
         evaluates_alone
     ),
     "different datasets": in_step(lambda run, *_: run.evaluate(DATA[rank() :], Mean)),

@@ -80,15 +80,16 @@ class Stream(IterableDataset):
         ({}, {"kind": Weighted}, "WeightedRandomSampler.*`sampling_weights`"),
         ({}, {"kind": OwnStep}, "OwnStep overrides `training_step`.*`compute_loss`"),
         ({}, {"kind": MixedIn}, "OwnEvaluation overrides `evaluation_loop`.*never run"),
-        ({}, {"compute_loss_func": summed}, 'reduction="sum"'),
+        ({}, {"compute_loss_func": summed}, "wrong count .`summed`.*sum must not"),
         ({"optim": "lomo"}, {}, "during each backward pass"),
         ({"dataloader_drop_last": True}, {"tail": "carry"}, "contradict `dataloader_drop_last`"),
         ({"max_steps": 3}, {"epochs": 2}, "contradict `max_steps`"),
         ({}, {"epochs": 1}, "contradict `num_train_epochs`"),
         ({}, {"count": 3}, "Pass a function"),
         ({}, {"count": lambda batch: batch["labels"] != -100}, "Return one number"),
-        ({}, {"count": None}, "would depend on the layout. Pass `count`"),
-        ({}, {"weighted": True, "count": targets}, "with class weights"),
+        ({}, {"count": None}, "wrong count .`forward`"),
+        ({}, {"count": None, "audit": False}, "would depend on the layout. Pass `count`"),
+        ({}, {"weighted": True, "count": targets}, "if classes are weighted"),
         ({}, {"micro_tokens": 20}, "needs each sample's length"),
         ({}, {"lengths": [3]}, "1 entries"),
         ({}, {"callbacks": [EndsEpoch()]}, "cannot skip steps"),
@@ -152,7 +153,7 @@ def test_a_doubtful_default_count_is_named(tmp_path):
     def halved(module, inputs, output):
         return {"loss": output["loss"].nan_to_num() / 2}
 
-    trainer = tagging_trainer(tmp_path, DATA, {"max_steps": 1}, count=None, on_nonfinite="skip")
+    trainer = tagging_trainer(tmp_path, DATA, {"max_steps": 1}, count=None, audit=False)
     trainer.model.register_forward_hook(halved)
     with pytest.warns(SamestepWarning, match="taken to be a mean over samples"):
         trainer.train()
@@ -197,7 +198,7 @@ def train_unaware(folder):
     [
         (fail_on_last_rank, "a typo"),
         (gather_in_the_loss, "`Joint`"),
-        (miscount, "Pass `count`"),
+        (miscount, "wrong count"),
         (differ, "ranks differ"),
         (train_unaware, "use_cpu=True"),
     ],

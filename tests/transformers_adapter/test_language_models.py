@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from samestep import Plan, SamestepWarning
+from samestep import Plan, SamestepError
 from samestep.transformers import SameStepTrainer
 from tests.reference import assert_close, sentences
 from tests.tagging import steps_of
@@ -135,7 +135,7 @@ def test_bf16_trains_under_autocast(tmp_path):
     assert logged(trainer, "loss") != pytest.approx(losses, abs=TOLERANCE)
 
 
-def test_a_custom_loss_of_a_language_model_is_asked_for_its_count(tmp_path):
+def test_a_custom_loss_of_a_language_model_needs_its_count(tmp_path):
     class Custom(SameStepTrainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             return model(**inputs).logits[:, 0].square().mean()
@@ -144,7 +144,7 @@ def test_a_custom_loss_of_a_language_model_is_asked_for_its_count(tmp_path):
     trainer = Custom(
         make_model("llama"), arguments(tmp_path, max_steps=1), collate, data, batch_size=8
     )
-    with pytest.warns(SamestepWarning, match="mean over the labels that are not -100"):
+    with pytest.raises(SamestepError, match=r"wrong count .`compute_loss`"):
         trainer.train()
 
 

@@ -3,12 +3,19 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate, get_worker_info
+
+_IMMUTABLE = (str, bytes, int, float, type(None), Enum, PurePath, np.generic)
+_MUTABLE = (Tensor, list, dict, set, bytearray)
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
@@ -32,10 +39,14 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     return change(batch)
 
 
-def tensors_in(batch: Any) -> list[Tensor]:
+def leaves_in(batch: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(batch, leaves.append)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    return leaves
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_in(batch) if isinstance(leaf, Tensor)]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -46,9 +57,34 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.to(device, non_blocking=non_blocking, copy=True)
-        return copy.copy(leaf).to(device) if hasattr(leaf, "to") else leaf
+        if hasattr(leaf, "to"):
+            return copied(leaf).to(device)
+        return copied(leaf) if _holds_data(leaf) else leaf
 
     return map_leaves(batch, move)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy, also of tensors that are part of a graph, which `deepcopy` refuses."""
+    with _CloneTensors():
+        return copy.deepcopy(value)
+
+
+class _CloneTensors(TorchFunctionMode):
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+def _holds_data(value: Any, depth: int = 4) -> bool:
+    """Whether a leaf is or holds an array. Others may be labels that are compared by identity."""
+    if isinstance(value, _IMMUTABLE) or callable(value) or not depth:
+        return False
+    if isinstance(value, _MUTABLE) or hasattr(type(value), "__array_interface__"):
+        return True
+    if isinstance(value, tuple):
+        return any(_holds_data(item, depth - 1) for item in value)
+    names = (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ()))
+    return any(_holds_data(getattr(value, name, None), depth - 1) for name in names)
 
 
 def pinned(batch: Any) -> Any:

@@ -16,7 +16,8 @@ from samestep.data.source import Request, Source
 from samestep.data.step_input import MicroBatch
 from samestep.data.watch import Watch
 from samestep.errors import InputError, SamestepError, raised_on_all_ranks, warn
-from samestep.rng.keys import Keys, Purpose, key
+from samestep.rng import seeds
+from samestep.rng.keys import Keys
 
 _ROWS_CUT_AHEAD = 1024
 # Each tensor from a worker holds a file descriptor until it is copied, as pinning also does.
@@ -48,7 +49,7 @@ class CutStep:
 
     def request(self, positions: Integers, seed: int) -> Request:
         """The request for some of this step's samples; the first of them names the piece."""
-        collate_key = key(seed, Purpose.COLLATE, self.samples.number, int(positions[0]))
+        collate_key = seeds.collate(seed, self.samples.number, int(positions[0]))
         return Request(
             self.samples.indices[positions], lambda: self._sample_keys[positions], collate_key
         )

@@ -11,7 +11,8 @@ from samestep.arguments import Integers, optional_whole_number, whole_number
 from samestep.data.order import Order
 from samestep.data.schedule import SampleSchedule, TokenSchedule
 from samestep.errors import InputError
-from samestep.rng.keys import Keys, Purpose, key, keys
+from samestep.rng import seeds
+from samestep.rng.keys import Keys
 
 
 class Plan:
@@ -183,7 +184,7 @@ class StepSamples:
         """The key of each sample's own randomness, from (seed, epoch, position)."""
         return np.concatenate(
             [
-                keys(key(self._seed, Purpose.SAMPLE, epoch), start + np.arange(len(indices)))
+                seeds.samples(self._seed, epoch, start + np.arange(len(indices)))
                 for epoch, start, indices, _ in self.spans
             ]
         )

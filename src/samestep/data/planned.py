@@ -1,42 +1,66 @@
 """One update of a plan's step, as the engine takes it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from samestep.data.batches import to_device
 from samestep.data.feed import Feed
 from samestep.data.step_input import MicroBatch
+from samestep.rng import seeds
 from samestep.rng.generators import seed_all
-from samestep.rng.keys import Purpose, key
 
 
-class StepShare:
-    """This rank's share of one update of a step."""
+class PlannedStep:
+    """A `StepInput`. `update` says which of the step's updates it is; a framework's is 0."""
 
-    def __init__(self, feed: Feed, number: int, update: int, learner: str) -> None:
-        self._feed = feed
-        self._number = number
-        self._update = update
-        self.label = f'step {number} (update of "{learner}")'
+    def __init__(self, feed: Feed, number: int, update: int, label: str) -> None:
+        self.feed = feed
+        self.number = number
+        self.label = label
         samples = feed.step(number).samples
         self.size = len(samples.indices) if samples.lengths is None else int(samples.lengths.sum())
+        self.is_audited = False
+        """Whether the audit is running now."""
+        self._update = update
 
     @property
-    def calls(self) -> list[MicroBatch]:
-        return self._feed.step(self._number).calls
+    def is_cut(self) -> bool:
+        return sum(map(len, self.feed.step(self.number).shares)) > 1
 
     @property
     def combine_key(self) -> int:
-        return key(self._feed.plan.seed, Purpose.COMBINE, self._number, self._update)
+        return seeds.combine(self.feed.plan.seed, self.number, self._update)
 
-    def start_pass(self) -> None:
-        """Nothing to do: every call is keyed."""
+    def samples(self) -> list[int]:
+        return self.feed.plan.samples(self.number)
 
-    def batch(self, index: int) -> Any:
-        feed, positions = self._feed, self.calls[index].positions
-        assert positions is not None
-        batch = to_device(feed.batch(self._number, index), feed.device)
-        seed_all(key(feed.plan.seed, Purpose.MODEL, self._number, int(positions[0]), self._update))
-        return batch
+    def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
+        for index, micro_batch in enumerate(self.feed.step(self.number).calls):
+            batch = to_device(self.feed.batch(self.number, index), self.feed.device)
+            self.seed_model(micro_batch)
+            yield micro_batch, batch
+
+    def on_device(self, batch: Any, rows: int) -> Any:
+        """A collated batch of `rows` samples, as the loss takes it."""
+        return to_device(batch, self.feed.device)
+
+    def seed_model(self, micro_batch: MicroBatch) -> None:
+        assert micro_batch.positions is not None
+        first = int(micro_batch.positions[0])
+        seed_all(seeds.model(self.feed.plan.seed, self.number, first, self._update))
+
+    @contextmanager
+    def auditing(self) -> Iterator[None]:
+        """Wraps the audit, whose batches come from `on_device` and belong to no cut."""
+        self.is_audited = True
+        try:
+            yield
+        finally:
+            self.is_audited = False
+
+    def end(self) -> None:
+        seed_all(seeds.body(self.feed.plan.seed, self.number, max(self._update, 1)))
 
     def shrink(self, ordinal: int) -> None:
-        self._feed.shrink(self._number, ordinal)
+        self.feed.shrink(self.number, ordinal)

@@ -1,13 +1,9 @@
-"""The interface between whatever supplies micro-batches and the loop that runs them."""
+"""The interface between whatever supplies micro-batches and the engine that runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from samestep.arguments import Integers
-
-_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
 
 
 class MicroBatch(NamedTuple):
@@ -33,24 +29,21 @@ class StepInput(Protocol):
         """The whole step's tokens or samples, or 1 if unknown; a guide to its denominator."""
 
     @property
-    def calls(self) -> Sequence[MicroBatch]: ...
+    def is_cut(self) -> bool:
+        """Whether the step may have more than one micro-batch over all ranks."""
 
     @property
     def combine_key(self) -> int:
         """Keys the randomness of a `Joint`'s `combine`."""
 
-    def start_pass(self) -> None:
-        """Make the coming pass over the calls draw what the first one drew."""
+    def samples(self) -> list[int]:
+        """The step's dataset indices, as far as they are known."""
 
-    def batch(self, index: int) -> Any:
-        """A fresh copy of a call's batch on the device, with the generators ready for it."""
+    def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
+        """Each with a fresh copy of its batch on the device, and the generators ready for it."""
 
     def shrink(self, ordinal: int) -> None:
         """Cut smaller, because this micro-batch ran out of memory; or raise, saying why not."""
 
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        type(error) is RuntimeError and any(sign in str(error) for sign in _OUT_OF_MEMORY)
-    )
+    def end(self) -> None:
+        """Key what optimizers and hooks draw next, alike on all ranks whatever each computed."""

@@ -1,63 +1,51 @@
-"""Tensors that a loss given to `backward` depends on, but that its model does not hold."""
+"""Tensors that a loss depends on, but that are neither trained nor held by its modules."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Iterable
 
-import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.engine.graph import leaves_behind
-from samestep.losses.terms import Joint, Loss, Term
-from samestep.modules.wrappers import Modules
+from samestep.errors import warn
 
 
 class ExternalParameters:
-    """Keeps a provisional, unreduced gradient off them.
+    """Keeps a provisional, unreduced gradient off them. It remembers them from step to step."""
 
-    One that only a `Joint`'s `combine` uses keeps its gradient, which is whole on every rank.
-    """
+    def __init__(self) -> None:
+        self._earlier = WeakIdKeyDictionary()
+        self._own: set[int] | None = None
 
-    def __init__(self, modules: Modules) -> None:
-        self._modules = modules
-        self._earlier: dict[Tensor, Tensor | None] = {}
-        self.without_gradient: set[Tensor] = set()
+    def begin(self, own: Iterable[Tensor] | None) -> None:
+        """With the step's `own` tensors, it also searches each graph for others."""
+        self._own = None if own is None else set(map(id, own))
+        for leaf in self.found():
+            if self._own and id(leaf) in self._own:
+                del self._earlier[leaf]
+            else:
+                self._earlier[leaf], leaf.grad = leaf.grad, None
 
-    def __enter__(self) -> Self:
-        return self
+    def look(self, roots: Iterable[Tensor]) -> None:
+        for leaf in self.behind(roots):
+            if leaf not in self._earlier:
+                self._earlier[leaf], leaf.grad = leaf.grad, None
 
-    def __exit__(self, *_: object) -> None:
-        for leaf in self.without_gradient:
-            leaf.grad = self._earlier[leaf]
+    def behind(self, roots: Iterable[Tensor]) -> list[Tensor]:
+        own = self._own
+        return [] if own is None else [x for x in leaves_behind(roots) if id(x) not in own]
 
-    def watching(self, loss: Loss) -> Loss:
-        if self._modules.sharded:
-            return loss  # FSDP's graph holds copies of the parameters.
-        if isinstance(loss, Joint):
-            return Joint(self._watch(loss._encode), self._watch(loss._combine, is_whole=True))
-        return self._watch(loss)
+    def end(self) -> None:
+        for leaf in self.found():
+            leaf.grad, self._earlier[leaf] = self._earlier[leaf], None
 
-    def _watch(self, function: Callable[..., Any], is_whole: bool = False) -> Callable[..., Any]:
-        looked = False
-
-        def watched(*arguments: Any) -> Any:
-            nonlocal looked
-            returned = function(*arguments)
-            if not looked and torch.is_grad_enabled():
-                looked = True
-                known = set(map(id, [*self._modules.parameters(), *arguments]))
-                for leaf in leaves_behind(_roots(returned)):
-                    if id(leaf) not in known:
-                        self._earlier.setdefault(leaf, leaf.grad)
-                        leaf.grad = None
-                        if not is_whole:
-                            self.without_gradient.add(leaf)
-            return returned
-
-        return watched
+    def found(self) -> list[Tensor]:
+        return list(self._earlier.keys()) if self._earlier else []
 
 
-def _roots(returned: Any) -> Iterable[Tensor]:
-    returned = returned.get("loss") if isinstance(returned, Mapping) else returned
-    roots = [part.total for part in returned._parts] if isinstance(returned, Term) else returned
-    roots = roots if isinstance(roots, list | tuple) else [roots]
-    return (root for root in roots if isinstance(root, Tensor))
+def warn_of_untrained(leaves: Iterable[Tensor], fix: str) -> None:
+    if shapes := sorted(tuple(leaf.shape) for leaf in leaves):
+        warn(
+            f"The loss uses {len(shapes)} parameter(s) outside the model (shapes {shapes[:3]}), "
+            f"which get no gradient. To train them, {fix}; otherwise set their `requires_grad` "
+            "to False."
+        )

@@ -1,235 +1,195 @@
-"""The one loop over micro-batches, and the reduction that ends it."""
+"""What each kind of pass makes of a micro-batch, for a loss of `Mean`s and `Sum`s."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from samestep.data.step_input import MicroBatch, StepInput, is_out_of_memory
-from samestep.distributed.communicator import Communicator
-from samestep.distributed.tensors import is_sharded, local_gradients
-from samestep.engine.plain_sum import PlainSum
-from samestep.engine.tree_sum import TreeSum
-from samestep.errors import InputError, raised_on_all_ranks, warn
-from samestep.losses.totals import TermRecorder, Totals
-from samestep.modules.buffers import Buffers
-from samestep.modules.wrappers import Modules
+from samestep.data.step_input import MicroBatch
+from samestep.engine.attempt import Attempt
+from samestep.engine.graph import zero_gradients_of
+from samestep.errors import InputError, raised_on_all_ranks
+from samestep.losses.matching import Key, keys_of
+from samestep.losses.terms import Part, parts_of
+from samestep.losses.totals import (
+    Summed,
+    TermRecorder,
+    Totals,
+    exact_sum,
+    named_terms,
+    trained_term,
+)
 
-T = TypeVar("T")
+Counts = Callable[[Any], Any]
 
-
-@dataclass
-class Job:
-    """What one gradient is computed from."""
-
-    comm: Communicator
-    modules: Modules
-    """Every module that the loss may run."""
-    parameters: list[Tensor]
-    """Those that get the gradient, in the same order on every rank."""
-    frozen: list[Tensor]
-    """Those that join them, should the loss unfreeze them."""
-    share: StepInput
-    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-    loss_scale: float | None = None
-    bitwise: bool = False
-    trains_all: bool = False
-    """Whether `parameters` is known to hold all of the modules' that need a gradient."""
-
-    @property
-    def title(self) -> str:
-        """Opens a message about this job."""
-        return self.share.label[0].upper() + self.share.label[1:]
+# A declared count may be a float32 sum of class weights.
+_COUNT_TOLERANCE = 1e-5
 
 
-class Gradient(NamedTuple):
-    """A finished computation. `.grad` times `factor` is the step's gradient."""
+class Roots(NamedTuple):
+    """Where a micro-batch's backward pass starts, and with which gradients."""
 
-    totals: Totals
-    raw_norm: float
-    factor: float = 1.0
-
-    @property
-    def norm(self) -> float:
-        return self.raw_norm * self.factor
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether the step held no target at all."""
-        return self.totals.terms["loss"].is_empty
-
-    @property
-    def loss_is_finite(self) -> bool:
-        return math.isfinite(self.totals.terms["loss"].value)
-
-    @property
-    def applies(self) -> bool:
-        """Whether an update can be made of it."""
-        return self.loss_is_finite and math.isfinite(self.norm)
+    tensors: list[Tensor]
+    gradients: list[Tensor]
 
 
-class Redo(Exception):
-    """Raised on all ranks once the job has changed: its share is cut smaller, or it trains more."""
+class Pass:
+    """One rank's side of a pass."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+        """The user's, to be called on each batch."""
+        self.recorder = TermRecorder()
+
+    def take(self, micro_batch: MicroBatch, returned: Any) -> Roots | None:
+        """Note what the function returned, and say where a backward pass is to start."""
+        return None
+
+    def report(self) -> Any:
+        """What this rank tells the others at the end."""
+        return self.recorder.read()[0]
+
+    def conclude(self, reports: list[Any]) -> Any:
+        """What the pass has found, from all ranks' reports."""
+        return Totals(reports)
 
 
-class _Report(NamedTuple):
-    usage: Any
-    sheet: Any
-    buffer_shapes: int
-    ran: bool
-    parameters: int
-    unfrozen: list[int]
-
-
-class Passes:
-    """Runs a job's micro-batches as often as needed, each time from the same state."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.buffers = Buffers(job.modules)
-        self._is_dirty = False
-        self._out_of_memory: int | None = None
-        self.reset()
-
-    def reset(self) -> None:
-        """Undo every earlier pass."""
-        job = self.job
-        if self._is_dirty:
-            self.buffers.restore()
-            job.modules.reshard()
-        self._is_dirty = False
-        for parameter in job.parameters:
-            parameter.grad = None
-        self.sum = (TreeSum if job.bitwise else PlainSum)(job.comm, job.modules, job.parameters)
-
-    def visit(self, work: Callable[[MicroBatch, Any], None]) -> None:
-        """Call `work` on each of this rank's micro-batches. A meeting of the ranks must follow."""
-        job, self._is_dirty = self.job, True
-        job.share.start_pass()
-        for index, call in enumerate(job.share.calls):
-            self.buffers.restart_power_iterations()
-            before_filler = Buffers(job.modules) if call.is_filler else None
-            try:
-                work(call, job.share.batch(index))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                if job.modules.in_lockstep:
-                    error.add_note(
-                        "samestep cannot redo this step while other ranks wait inside FSDP or "
-                        "SyncBatchNorm. Set a smaller `micro_batch` or `micro_tokens`."
-                    )
-                    raise
-                self._out_of_memory = call.ordinal
-                return
-            if before_filler:
-                before_filler.restore()
-
-    def visit_backward(self, work: Callable[[MicroBatch, Any], None]) -> None:
-        """`visit`, for `work` that leaves gradients."""
-
-        def work_and_take(call: MicroBatch, batch: Any) -> None:
-            work(call, batch)
-            self.sum.take(call.ordinal)
-
-        with self.sum.collecting():
-            self.visit(work_and_take)
-        if self.job.bitwise:
-            self._refuse_moved_buffers()
-
-    def exchange(self, stage: str, payload: T) -> list[T]:
-        """Exchange `payload`, unless some rank has run out of memory."""
-        job = self.job
-        own, self._out_of_memory = self._out_of_memory, None
-        answers = job.comm.exchange(f"{job.share.label}{stage}", (own, payload))
-        for failed, _ in answers:
-            if failed is not None:
-                job.share.shrink(failed)
-                raise Redo
-        return [answer for _, answer in answers]
-
-    def reduce(self, recorder: TermRecorder) -> Gradient:
-        """Add up gradients and terms over the ranks, and make the buffers equal."""
-        job = self.job
-        # A GPU is waited for once, after the reduction; a CPU's numbers can ride along at once.
-        early = _can_read_at_once(job)
-        sheet = recorder.read()[0] if early else None
-        own = _Report(
-            self.sum.report(),
-            sheet,
-            self.buffers.shapes(),
-            bool(job.share.calls),
-            len(job.parameters),
-            [index for index, parameter in enumerate(job.frozen) if parameter.requires_grad],
-        )
-        reports = self.exchange("", own)
-        if len({report.parameters for report in reports}) > 1:
-            problem = "The ranks train different numbers of parameters."
-            raise raised_on_all_ranks(
-                InputError(f"{problem} Freeze and unfreeze the same ones on every rank.")
+class Evaluating(Pass):
+    def take(self, micro_batch: MicroBatch, returned: Any) -> None:
+        if not micro_batch.is_filler:
+            terms = named_terms({} if returned is None else returned)
+            self.recorder.add(terms, micro_batch.positions)
+        elif returned is None or (isinstance(returned, Mapping) and not returned):
+            raise InputError(
+                "Under FSDP some batches are repeated, so a function that keeps its own results "
+                "would count them twice. Return them in a `Collect`, which counts each once."
             )
-        if unfrozen := {index for report in reports for index in report.unfrozen}:
-            # Also on a rank with no samples, whose loss never ran.
-            job.parameters += [job.frozen[index].requires_grad_() for index in sorted(unfrozen)]
-            job.frozen = [p for index, p in enumerate(job.frozen) if index not in unfrozen]
-            raise Redo
-        self.sum.reduce([report.usage for report in reports])
-        source = next((rank for rank, report in enumerate(reports) if report.ran), 0)
-        same_shapes = len({report.buffer_shapes for report in reports}) == 1
-        self.buffers.share(job.comm, source, same_shapes=same_shapes)
-        with_gradient = [parameter for parameter in job.parameters if parameter.grad is not None]
-        sheet, norms = recorder.read(*_norms(local_gradients(with_gradient)))
-        if early:
-            gradient = Gradient(Totals([report.sheet for report in reports]), math.hypot(*norms))
+
+
+class Declaring(Pass):
+    """Finds the denominators that `counts` declares: a list in order, or a dict by name."""
+
+    def __init__(self, counts: Counts) -> None:
+        super().__init__(counts)
+        self._declared: list[Any] = []
+
+    def take(self, micro_batch: MicroBatch, returned: Any) -> None:
+        if not micro_batch.is_filler:
+            self._declared.append(returned)
+
+    def report(self) -> list[dict[Any, float]]:
+        try:
+            return [{key: float(n) for key, n in _by_key(each).items()} for each in self._declared]
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"`counts` returned {self._declared[0]!r:.80}. Return one number for each `Mean` "
+                "of the loss."
+            ) from None
+
+    def conclude(self, reports: list[Any]) -> "Declared":
+        rows = [row for rank in reports for row in rank]
+        keys = dict.fromkeys(key for row in rows for key in row)
+        return Declared({key: exact_sum(row.get(key, 0) for row in rows) for key in keys})
+
+
+class Declared(dict[Any, float]):
+    """Denominators that hold by name where every mean has one of these names, else in order."""
+
+    def for_means(self, keys: Sequence[Key]) -> list[float]:
+        if self.names(keys):
+            return [self[key] for key in keys]
+        return [*self.values(), *[1.0] * len(keys)][: len(keys)]
+
+    def names(self, keys: Sequence[Key]) -> bool:
+        return all(isinstance(key, str) and key in self for key in keys)
+
+
+def _by_key(declared: Any) -> dict[Any, Any]:
+    if isinstance(declared, Mapping):
+        return _by_key(declared["loss"]) if "loss" in declared else dict(declared)
+    many = isinstance(declared, list | tuple) or getattr(declared, "ndim", 0) > 0
+    return dict(enumerate(declared if many else [declared]))
+
+
+class Counting(Pass):
+    """Finds the denominators, unless they turn out to be one number."""
+
+    def take(self, micro_batch: MicroBatch, returned: Any) -> None:
+        term = trained_term(named_terms(returned))
+        if not micro_batch.is_filler:
+            self.recorder.add({"loss": term}, None)
+
+    def conclude(self, reports: list[Any]) -> dict[Key, float] | None:
+        loss = Totals(reports).terms.get("loss")
+        return loss.denominators if loss and loss.common_denominator is None else None
+
+
+class Training(Pass):
+    def __init__(self, loss: Callable[[Any], Any], attempt: Attempt) -> None:
+        super().__init__(loss)
+        self._attempt = attempt
+
+    def take(self, micro_batch: MicroBatch, returned: Any) -> Roots:
+        attempt, terms = self._attempt, named_terms(returned)
+        parts = parts_of(trained_term(terms))
+        scale = 0.0
+        if not micro_batch.is_filler:
+            self.recorder.add(terms, micro_batch.positions)
+            scale = attempt.loss_scale or 1
+        if attempt.known is None:
+            divisors = [attempt.guess] * len(parts)
         else:
-            own_norm = math.hypot(*map(self._share_of_norm, norms, with_gradient))
-            sheets, norms = zip(*self.exchange(" (its numbers)", (sheet, own_norm)), strict=True)
-            gradient = Gradient(Totals(sheets), math.hypot(*norms))
-        if "loss" not in gradient.totals.terms:
+            divisors = list(denominators_of(parts, attempt.known))
+        return weighted(parts, divisors, scale, waits=attempt.waits_for_counts)
+
+
+def denominators_of(parts: Sequence[Part], known: Mapping[Any, float]) -> Iterator[float]:
+    means = keys_of([part for part in parts if part.divisor is not None])
+    found = iter(
+        known.for_means(means) if isinstance(known, Declared) else [known.get(k, 1) for k in means]
+    )
+    return (1.0 if part.divisor is None else next(found) for part in parts)
+
+
+def weighted(parts: Sequence[Part], divisors: list[float], scale: float, *, waits: bool) -> Roots:
+    roots, sound, spoiled = Roots([], []), list[Tensor](), list[Tensor]()
+    for part, divisor in zip(parts, divisors, strict=True):
+        # A part that is empty over the whole step is left out, on every rank alike.
+        if part.total.requires_grad and divisor:
+            roots.tensors.append(part.total)
+            roots.gradients.append(torch.full_like(part.total, scale / divisor))
+            is_known = waits or not isinstance(part.divisor, Tensor)
+            (spoiled if is_known and part.divides_by_zero else sound).append(part.total)
+    if spoiled:
+        zero_gradients_of(spoiled, sound)
+    return roots
+
+
+def require_denominators(title: str, known: Mapping[Any, float], loss: Summed) -> None:
+    """Raise on every rank unless the loss divided by what its gradient was divided by."""
+    used = loss.denominators
+    if isinstance(known, Declared):
+        source, assumed = "`counts` declared", known.for_means(list(used))
+        fix = "Count what the loss counts; if the model shifts its labels, `labels[:, 1:]`."
+        if not known.names(list(used)) and (len(known) != len(used) or not loss.is_regular):
             raise raised_on_all_ranks(
-                InputError("No rank passed a micro-batch. Pass at least one in all.")
-            )
-        if not with_gradient and not gradient.is_empty:
-            warn(
-                "The loss reached none of the parameters being trained, so nothing was learned. "
-                "Check for `detach()`, `no_grad`, or an optimizer made for another model."
-            )
-        return gradient
-
-    def _share_of_norm(self, norm: float, parameter: Any) -> float:
-        """This rank's part, such that each distinct element counts once over all ranks."""
-        if not is_sharded(parameter):
-            return norm if self.job.comm.rank == 0 else 0.0
-        return norm * math.sqrt(parameter.device_mesh.shape[-1] / self.job.comm.size)
-
-    def _refuse_moved_buffers(self) -> None:
-        for slot in self.buffers.slots:
-            if isinstance(slot.module, _BatchNorm) or slot.is_power_iteration:
-                continue
-            if slot.current.shape != slot.saved.shape or not torch.allclose(
-                slot.current, slot.saved, rtol=0, atol=0, equal_nan=True
-            ):
-                raise InputError(
-                    f"The forward pass changed the buffer `{slot.name}` of a "
-                    f"{type(slot.module).__name__}, so each micro-batch depends on those before it "
-                    "on its rank. Update it between steps, or use `bitwise=False`."
+                InputError(
+                    f"{title}: {source} {len(known)} denominator(s), but the loss has {len(used)} "
+                    "`Mean`(s). There must be one for each, in the order they are added; where "
+                    "micro-batches make different ones, return a dict by their `name`."
                 )
-
-
-def _can_read_at_once(job: Job) -> bool:
-    return not job.modules.sharded and all(parameter.is_cpu for parameter in job.parameters)
-
-
-def _norms(gradients: list[Tensor]) -> list[Tensor]:
-    """The norm of each gradient, in order, as flat tensors."""
-    if not gradients:
-        return []
-    if len({(gradient.device, gradient.dtype) for gradient in gradients}) > 1:
-        return [norm for gradient in gradients for norm in _norms([gradient])]
-    dtype = torch.promote_types(gradients[0].dtype, torch.float32)
-    return [torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype))]
+            )
+    else:
+        source, assumed = "an earlier pass found", [known.get(key, 0) for key in used]
+        fix = "The loss must repeat itself: draw masks from torch's global generator."
+    for nth, (count, real) in enumerate(zip(assumed, used.values(), strict=True), 1):
+        if math.isfinite(real) and not math.isclose(count, real, rel_tol=_COUNT_TOLERANCE):
+            effect = f"{real / count:.4g} times the true one" if count else "lost"
+            raise raised_on_all_ranks(
+                InputError(
+                    f"{title}: {source} {count:,.10g} for mean {nth} but the loss used "
+                    f"{real:,.10g}, so its gradient would be {effect}. {fix}"
+                )
+            )

@@ -1,5 +1,6 @@
 """The default gradient sum: autograd adds within a rank, and one reduction adds the ranks."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -46,11 +47,19 @@ def separate_gradients(parameters: Sequence[Tensor]) -> None:
 
 
 class PlainSum:
-    def __init__(self, comm: Communicator, modules: Modules, parameters: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        comm: Communicator,
+        modules: Modules,
+        trained: Sequence[Tensor],
+        holders: Sequence[Tensor],
+    ) -> None:
+        """The gradient of each of `trained` is found, and left, in its holder's `.grad`."""
         self._comm = comm
         self._modules = modules
-        self._parameters = parameters
-        self._shards = ShardUsage(modules.sharded, parameters) if modules.sharded else None
+        self._parameters = holders
+        self._shards = ShardUsage(modules.sharded, trained) if modules.sharded else None
+        self._separate: list[Tensor | None] = []
 
     def collecting(self) -> AbstractContextManager[None]:
         """Wraps the backward passes."""
@@ -58,10 +67,15 @@ class PlainSum:
 
     def take(self, ordinal: int) -> None:
         """Note that a micro-batch's gradient is in `.grad`."""
-        separate_gradients(self._parameters)
+        # After the first, autograd mostly adds to the same tensors.
+        gradients = [parameter.grad for parameter in self._parameters]
+        if not self._separate or not all(map(operator.is_, gradients, self._separate)):
+            separate_gradients(self._parameters)
+            self._separate = gradients
 
     def take_once(self, ordinal: int) -> None:
         """`take`, for a gradient that every rank computed alike and that must count once."""
+        separate_gradients(self._parameters)
         for parameter in self._parameters:
             if is_sharded(parameter.grad):
                 local(parameter.grad).div_(self._comm.size)
@@ -70,6 +84,7 @@ class PlainSum:
 
     def report(self) -> Usage:
         """What the other ranks must know before `reduce`."""
+        self._separate = []
         gradients = [parameter.grad for parameter in self._parameters]
         unused = {index for index, gradient in enumerate(gradients) if gradient is None}
         sparse = {i for i, grad in enumerate(gradients) if grad is not None and grad.is_sparse}

@@ -11,7 +11,7 @@ from samestep.lightning.epoch import Epoch
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
-from samestep.lightning.steps import Step, StepLoader
+from samestep.lightning.steps import LightningStepInput, StepLoader
 from samestep.lightning.training import Training
 
 
@@ -118,7 +118,7 @@ class Checkpoints:
         compat.load_epoch_logs(self._trainer, state["logs"])
 
     def _last_batch(self, steps: StepLoader) -> Any:
-        step = Step(steps.feed, steps.sampler.last_number(), self._trainer, place=1)
+        step = LightningStepInput(steps.feed, steps.sampler.last_number(), self._trainer, place=1)
         batch = compat.transferred(self._trainer, step.on_host(0))
         compat.weigh_later_logs(self._trainer, step.rows)
         step.end()

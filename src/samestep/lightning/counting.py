@@ -1,6 +1,6 @@
 """What a micro-batch's mean loss divides by."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -20,11 +20,11 @@ def loss_of(output: Any) -> Any:
 class Counter:
     """The user's `count`, or else the samples, held against what can be seen of the loss."""
 
-    def __init__(self, count: Count | None, notify: Notify) -> None:
+    def __init__(self, count: Count | None, accept: Collection[str], notify: Notify) -> None:
         self.is_given = count is not None
         self._count = count
         self._notify = notify
-        self.verify = CountCheck()
+        self.verify = CountCheck(accept)
         self._searched = 0
 
     def __call__(self, batch: Any, rows: int) -> float:

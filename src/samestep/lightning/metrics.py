@@ -111,13 +111,6 @@ class Metrics:
                 part.distributed_available_fn = bool
         return self._copies[name, logged_as]
 
-    def snapshot(self) -> list[State]:
-        return list(map(_state, self.named.values()))
-
-    def restore(self, snapshot: list[State]) -> None:
-        for metric, state in zip(self.named.values(), snapshot, strict=True):
-            _load(metric, state)
-
 
 def _state(metric: Metric) -> State:
     state = {key: _copied(value) for key, value in metric.metric_state.items()}

@@ -1,14 +1,16 @@
 """The training loader: one of Lightning's batches stands for one whole step."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
-from samestep.data.batches import map_leaves
+from samestep.data.batches import map_leaves, to_device
 from samestep.data.feed import Feed
 from samestep.data.plan import digest, membership
-from samestep.data.planned import StepShare
+from samestep.data.planned import PlannedStep
 from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.engine.layout import make_feed, make_layout
@@ -27,22 +29,17 @@ from samestep.lightning.loaders import (
 )
 from samestep.lightning.refusals import refuse_accumulation
 from samestep.modules.wrappers import Modules
-from samestep.rng.generators import seed_all
-from samestep.rng.keys import Purpose, key
 
 
-class Step(StepShare):
+class LightningStepInput(PlannedStep):
     """This rank's micro-batches of a step. Lightning itself brings the first to the device."""
 
     def __init__(self, feed: Feed, number: int, trainer: Any, place: int) -> None:
-        super().__init__(feed, number, 0, "")
-        self.label = f"step {trainer.global_step + 1}"
-        self.plan = feed.plan
-        self.number = number
+        super().__init__(feed, number, 0, f"step {trainer.global_step + 1}")
         self.rows = len(feed.step(number).samples.indices)
         self.starts_epoch = place == 0
         self.call = MicroBatch(0, None)
-        """The call whose batch was asked for last."""
+        """That of the latest batch. The audit's are fillers, since they too must leave no trace."""
         self.before_pass: Callable[[], None] = lambda: None
         self._trainer = trainer
         self._passes = 0
@@ -50,26 +47,29 @@ class Step(StepShare):
         self._marks: list[Any] = []
 
     @property
+    def calls(self) -> list[MicroBatch]:
+        return self.feed.step(self.number).calls
+
+    @property
     def is_one_piece(self) -> bool:
         """Whether the step is a single micro-batch on a single process."""
-        return self._feed.layout.processes == 1 and len(self.calls) == 1
+        return self.feed.layout.processes == 1 and len(self.calls) == 1
 
     def on_host(self, index: int) -> Any:
         """A call's batch, with the generators ready for it."""
-        feed, seed = self._feed, self.plan.seed
+        feed = self.feed
         if self.calls:
-            positions, batch = self.calls[index].positions, feed.batch(self.number, index)
+            call, batch = self.calls[index], feed.batch(self.number, index)
         else:
             # Lightning's hooks need a batch on this rank too. It is not trained on.
             cut = feed.step(self.number)
-            positions = cut.shares[0][0].positions
-            batch = feed.source.load(cut.request(positions, seed))
-        assert positions is not None
-        seed_all(key(seed, Purpose.MODEL, self.number, int(positions[0]), 0))
+            call = MicroBatch(*(piece := cut.shares[0][0]))
+            batch = feed.source.load(cut.request(piece.positions, feed.plan.seed))
+        self.seed_model(call)
         return batch
 
     def note_transferred(self, batch: Any) -> None:
-        if not self._passes and not self.is_one_piece:
+        if self._first is None and not self.is_one_piece:
             self._marks = _marks(batch)
 
     def begin(self, first: Any) -> None:
@@ -81,23 +81,34 @@ class Step(StepShare):
             )
         self._first = first
 
-    def start_pass(self) -> None:
+    def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
         if self._passes:
             # The module may have changed its batches. Loading anew is rare; copying would not be.
-            self._feed.close()
-            self._feed.release(self.plan.steps)
+            self.feed.close()
+            self.feed.release(self.feed.plan.steps)
         self._passes += 1
         self.before_pass()
+        for index, call in enumerate(self.calls):
+            self.call = call
+            if index == 0 and self._passes == 1:
+                yield call, self._first
+            else:
+                yield call, compat.transferred(self._trainer, self.on_host(index))
 
-    def batch(self, index: int) -> Any:
-        self.call = self.calls[index]
-        if index == 0 and self._passes == 1:
-            return self._first
-        return compat.transferred(self._trainer, self.on_host(index))
+    def on_device(self, batch: Any, rows: int) -> Any:
+        self.call = MicroBatch(0, np.arange(rows), is_filler=True)
+        return compat.transferred(self._trainer, to_device(batch, torch.device("cpu")))
 
-    def end(self) -> None:
-        """Key what hooks draw from here on, alike on all ranks."""
-        seed_all(key(self.plan.seed, Purpose.BODY, self.number, 1))
+    @contextmanager
+    def auditing(self) -> Iterator[None]:
+        """A module may also write to its loggers directly."""
+        trainer, loggers = self._trainer, self._trainer.loggers
+        dummy = compat.module_of(trainer, "loggers.logger").DummyLogger
+        trainer.loggers = [dummy() for _ in loggers]
+        try:
+            yield
+        finally:
+            trainer.loggers = loggers
 
 
 def _marks(batch: Any) -> list[tuple[int, int]]:
@@ -143,7 +154,7 @@ class StepLoader(StandIn):
             notify(f"The training loader's workers run with the default {' and '.join(unused)}.")
         self.feed = make_feed(plan, source, layout, comm, modules, loader.num_workers)
         self.sampler = Clock(trainer, plan)
-        self.step: Step | None = None
+        self.step: LightningStepInput | None = None
         self._trainer = trainer
 
     def __len__(self) -> int:
@@ -163,7 +174,7 @@ class StepLoader(StandIn):
             if place == 0 or not follows:
                 clock.enter_epoch(place)
             feed.release(number - 1)
-            self.step = Step(feed, number, self._trainer, place)
+            self.step = LightningStepInput(feed, number, self._trainer, place)
             yield self.step.on_host(0)
 
     def close(self) -> None:

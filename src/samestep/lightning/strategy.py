@@ -1,7 +1,7 @@
 """The strategy, for either of Lightning's two packages. It imports neither."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
@@ -15,10 +15,9 @@ from samestep.distributed.signals import stop_requests
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.plans import require_no_gap
-from samestep.integrations.stack import on_fresh_stack
+from samestep.integrations.steps import adapter_settings
 from samestep.lightning import compat
 from samestep.lightning.checkpoints import Checkpoints
-from samestep.lightning.clipping import Clipping
 from samestep.lightning.clock import count_validation_in_steps, exact_steps
 from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import Options
@@ -47,6 +46,8 @@ class SameStep(Ranks):
         seed: As in `Plan`. By default that of `seed_everything`, or 0.
         sampling_weights: As in `Plan`. By default those of the loader's WeightedRandomSampler.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
+        audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
+        accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
         start_method: As in DDPStrategy. By default `"popen"`, or `"fork"` in a notebook.
         timeout: As in DDPStrategy.
         process_group_backend: As in DDPStrategy.
@@ -70,6 +71,8 @@ class SameStep(Ranks):
         seed: int | None = None,
         sampling_weights: Any = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
+        audit: bool = True,
+        accept: Collection[str] = (),
         start_method: str | None = None,
         timeout: timedelta | None = None,
         process_group_backend: str | None = None,
@@ -78,7 +81,6 @@ class SameStep(Ranks):
         _check_arguments(batch_size, batch_tokens, refused)
         require_count(count)
         arguments.one_of("tail", tail, (None, "flush", "carry", "drop"))
-        arguments.one_of("on_nonfinite", on_nonfinite, ("raise", "skip"))
         if start_method is None and (hasattr(sys, "ps1") or sys.flags.interactive):
             start_method = "fork"  # Lightning's own choice in a notebook.
         launching = {
@@ -99,7 +101,7 @@ class SameStep(Ranks):
             sampling_weights,
         )
         self._count = count
-        self._on_nonfinite = on_nonfinite
+        self._settings = adapter_settings(on_nonfinite, audit, accept)
         self._notices: set[str] = set()
         self._undo = ExitStack()
         self._steps: StepLoader | None = None
@@ -127,7 +129,7 @@ class SameStep(Ranks):
     def setup_environment(self) -> None:
         super().setup_environment()
         trainer = self._trainer
-        count = Counter(self._count, self._notify)
+        count = Counter(self._count, self._settings.accept, self._notify)
         self._evaluations = Evaluations(
             self.lightning_module, self._comm, count, self._options, self._notify
         )
@@ -143,10 +145,7 @@ class SameStep(Ranks):
             self._steps = self._checkpoints = None
             self._signals = Signals(trainer, self._comm, self._undo)
             self._evaluations.between_batches = self._signals.look
-            clipping = Clipping(trainer, self._undo)
-            self._training = Training(
-                trainer, self._comm, count, clipping, self._on_nonfinite, self._notify
-            )
+            self._training = Training(trainer, self._comm, count, self._settings, self._notify)
             self._undo.callback(self._training.release_schedulers)
             compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
             count_validation_in_steps(trainer)
@@ -156,7 +155,7 @@ class SameStep(Ranks):
     def _run_fit(self, run: Any) -> None:
         assert self._checkpoints is not None
         with stop_requests(self._comm):
-            on_fresh_stack(self._checkpoints.run_fit, run)
+            self._checkpoints.run_fit(run)
 
     def setup(self, trainer: Any) -> None:
         if trainer.state.fn != "predict":

@@ -1,25 +1,23 @@
 """Runs a step's micro-batches through the engine, in place of one `training_step`."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samestep.distributed.communicator import Communicator
+from samestep.engine.step_engine import Settings
 from samestep.errors import InputError
-from samestep.integrations.steps import Backward, adapted_job
+from samestep.integrations.steps import AdaptedEngine
 from samestep.lightning import compat
-from samestep.lightning.clipping import Clipping
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.epoch import Epoch
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
 from samestep.lightning.refusals import check_outputs
-from samestep.lightning.steps import Step
+from samestep.lightning.steps import LightningStepInput
 from samestep.losses.terms import Mean
-from samestep.modules.wrappers import Modules
 
 _NEVER = 1 << 62
 
@@ -32,8 +30,7 @@ class Training:
         trainer: Any,
         comm: Communicator,
         count: Counter,
-        clipping: Clipping,
-        on_nonfinite: str,
+        settings: Settings,
         notify: Notify,
     ) -> None:
         self.resumed: Any = {"values": {}, "metrics": {}}
@@ -43,48 +40,38 @@ class Training:
         self._trainer = trainer
         self._comm = comm
         self._count = count
-        self._clipping = clipping
         self._notify = notify
-        self._backward = Backward(on_nonfinite)
-        self._view: tuple[Modules, Epoch] | None = None
-        self._own: list[Any] = []
-        """The module's parameters, as found with `_view`."""
+        self._engine = AdaptedEngine(comm, settings)
+        self._epoch: Epoch | None = None
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._outputs: set[Any] = set()
         self._held: list[tuple[Any, int]] = []
 
-    def run(self, step: Step, training_step: Callable[[Any], Any]) -> dict[str, Any]:
+    def run(self, step: LightningStepInput, training_step: Callable[[Any], Any]) -> dict[str, Any]:
         """Compute the step's gradient, and set it aside: Lightning zeroes gradients next."""
         self.release_schedulers()
-        modules, epoch = self._look(step)
-        tally = epoch.tally
-        optimizer = self._trainer.optimizers[0]
-        job = adapted_job(self._comm, modules, self._own, optimizer, step)
+        trainer, epoch = self._trainer, self._epoch_of(step)
+        module, scaler = trainer.lightning_module, getattr(trainer.precision_plugin, "scaler", None)
         extras: dict[str, Any] = {}
-        loss = self._loss(step, training_step, tally, extras)
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        clip_norm = partial(self._clipping.limit, job)
-        with tally.listening():
-            gradient = self._backward(
-                job, loss, optimizer, scaler, step.plan, step.number, clip_norm
-            )
-        self._clipping.is_done = self._backward.is_clipped
+        loss = self._loss(step, training_step, epoch.tally, extras)
+        with epoch.tally.listening():
+            gradient = self._engine.gradient(step, loss, module, trainer.optimizers[0], scaler)
         self.applies = gradient.applies
         if not self.applies:
             self._hold_schedulers()
-        self._gradients = [(parameter, parameter.grad) for parameter in job.parameters]
-        for parameter in job.parameters:
+        parameters = self._engine.parameters
+        self._gradients = [(parameter, parameter.grad) for parameter in parameters]
+        for parameter in parameters:
             parameter.grad = None
         if not step.is_one_piece and (new := extras.keys() - self._outputs):
             self._outputs |= new
-            check_outputs(self._trainer, new, self._notify)
+            check_outputs(trainer, new, self._notify)
         epoch.log_step(step.label)
         # Lightning would weigh what later hooks log by the rows of the first micro-batch.
-        compat.weigh_later_logs(self._trainer, step.rows)
-        step.end()
-        value = gradient.totals.terms["loss"].value
-        dtype = torch.promote_types(job.parameters[0].dtype, torch.float32)
-        return extras | {"loss": torch.tensor(value, dtype=dtype, device=job.parameters[0].device)}
+        compat.weigh_later_logs(trainer, step.rows)
+        first = next(parameter for parameter in parameters if parameter.requires_grad)
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        return extras | {"loss": torch.tensor(gradient.loss, dtype=dtype, device=first.device)}
 
     def restore_gradients(self) -> None:
         for parameter, gradient in self._gradients:
@@ -96,46 +83,30 @@ class Training:
 
     def epoch_state(self) -> Any:
         """Every rank must call."""
-        return self.resumed if self._view is None else self._view[1].state()
+        return self.resumed if self._epoch is None else self._epoch.state()
 
-    def _look(self, step: Step) -> tuple[Modules, Epoch]:
-        """Find the submodules once an epoch, since hooks may swap some between epochs."""
-        if self._view is None or step.starts_epoch:
-            module = self._trainer.lightning_module
-            tally = Tally(module, self._comm, self._notify, training=True)
+    def _epoch_of(self, step: LightningStepInput) -> Epoch:
+        if self._epoch is None or step.starts_epoch:
+            tally = Tally(self._trainer.lightning_module, self._comm, self._notify, training=True)
             saved = None if step.starts_epoch else self.resumed
-            self._view = Modules([module]), Epoch(tally, self._comm, self._notify, saved)
-            self._own = self._view[0].parameters()
-        return self._view
+            self._epoch = Epoch(tally, self._comm, self._notify, saved)
+        return self._epoch
 
     def _loss(
         self,
-        step: Step,
+        step: LightningStepInput,
         training_step: Callable[[Any], Any],
         tally: Tally,
         extras: dict[str, Any],
     ) -> Callable[[Any], Mean]:
-        metrics = tally.metrics
-        saved: list[Any] = []
-
-        def before_pass() -> None:
-            tally.clear(alone=step.is_one_piece)
-            if saved:
-                metrics.restore(saved[0])
-            else:
-                saved.append(metrics.snapshot())
-
         def loss(batch: Any) -> Mean:
             call = step.call
             assert call.positions is not None
             rows = len(call.positions)
-            count = metrics.count = self._count(batch, rows)
+            count = tally.metrics.count = self._count(batch, rows)
             tally.is_muted = call.is_filler
-            before_filler = metrics.snapshot() if call.is_filler else None
             output = training_step(batch)
             self._gradients = []
-            if before_filler is not None:
-                metrics.restore(before_filler)
             mean = loss_of(output)
             tally.end_batch(count, rows, mean)
             if output is None:
@@ -145,12 +116,15 @@ class Training:
                     f"`training_step` returned {output!r:.60}. Return the mean loss as a tensor, "
                     'a dict with it under "loss", or None to leave this micro-batch out.'
                 )
-            if isinstance(output, Mapping) and call.ordinal == step.calls[0].ordinal:
-                extras.update(output)
-            self._count.verify(mean, count)
+            if not call.is_filler:
+                if isinstance(output, Mapping) and call.ordinal == step.calls[0].ordinal:
+                    extras.update(output)
+                self._count.verify(mean, count, is_cut=step.is_cut)
             return Mean.from_mean(mean, count)
 
-        step.before_pass = before_pass
+        step.before_pass = lambda: tally.clear(alone=step.is_one_piece)
+        # Messages and the audit look at the user's function.
+        vars(loss)["__wrapped__"] = self._trainer.lightning_module.training_step
         return loss
 
     def _hold_schedulers(self) -> None:

@@ -27,8 +27,8 @@ from samestep.lightning.loaders import (
 )
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
+from samestep.rng import seeds
 from samestep.rng.generators import seed_all
-from samestep.rng.keys import Purpose, key, keys
 
 
 class Evaluations:
@@ -153,7 +153,7 @@ class EvaluationLoader(StandIn):
             if not (self._is_midway or loader.persistent_workers):
                 self.close()
             evaluations.fetched.append((place, len(indices), place < self._shared))
-            seed_all(key(evaluations.seed, Purpose.EVALUATION, Purpose.MODEL, indices[0]))
+            seed_all(seeds.evaluation_model(evaluations.seed, indices[0]))
             yield batch
 
     def close(self) -> None:
@@ -163,9 +163,8 @@ class EvaluationLoader(StandIn):
 
     def _request(self, batch: list[int]) -> Request:
         seed, indices = self._evaluations.seed, np.array(batch, np.int64)
-        sample_keys = partial(keys, key(seed, Purpose.EVALUATION, Purpose.SAMPLE), indices)
-        collate_key = key(seed, Purpose.EVALUATION, Purpose.COLLATE, batch[0])
-        return Request(indices, sample_keys, collate_key)
+        sample_keys = partial(seeds.evaluation_samples, seed, indices)
+        return Request(indices, sample_keys, seeds.evaluation_collate(seed, batch[0]))
 
 
 def _all_batches(loader: Any, size: int, evaluations: Evaluations) -> list[list[int]]:

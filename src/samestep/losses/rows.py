@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.arguments import Integers
 from samestep.errors import InputError
-from samestep.losses.terms import Joint
+from samestep.losses.terms import Joint, functions_of
 
 
 class Encoded(NamedTuple):
@@ -19,8 +19,8 @@ class Encoded(NamedTuple):
     tensors: list[Tensor]
 
 
-def encode(joint: Joint, batch: Any, positions: Integers | None) -> list[Tensor]:
-    returned = joint._encode(batch)
+def checked_rows(returned: Any, positions: Integers | None) -> list[Tensor]:
+    """What `encode` returned for the samples at these positions."""
     tensors: list[Any] = list(returned) if isinstance(returned, list | tuple) else [returned]
     if not tensors or not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in tensors):
         raise InputError(
@@ -39,7 +39,7 @@ def encode(joint: Joint, batch: Any, positions: Integers | None) -> list[Tensor]
 
 
 def combine(joint: Joint, tensors: Sequence[Tensor]) -> Tensor:
-    value = joint._combine(*tensors)
+    value = functions_of(joint)[1](*tensors)
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
         raise InputError(

@@ -1,7 +1,6 @@
 """What a loss function returns: sums that travel with their counts."""
 
 import numbers
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.errors import InputError
+from samestep.losses.origin import Origin, origin_of_caller
 
 BARE_TENSOR_FIX = (
     "Return `Mean(values)` of the unreduced values, as in `Mean(F.cross_entropy(logits, y, "
@@ -23,8 +23,8 @@ class Part(NamedTuple):
     total: Tensor
     divisor: Tensor | float | None
     """What the step's total is divided by, once summed over the step; None for a `Sum`."""
-    line: int
-    """Where the user made it, to tell the parts of a term apart."""
+    origin: Origin
+    name: str | None = None
     declared: bool = False
     """Whether the count is the user's word."""
     added: bool = False
@@ -86,10 +86,13 @@ class Mean(Term):
     """The sum of `values * weight` over the sum of `weight`, where `where` holds, over the step.
 
     `values` are unreduced and unweighted. `where` and `weight` have the shape of `values`, or
-    size 1 in some of its dimensions.
+    size 1 in some of its dimensions. `name` matches it with the same part of a sum in other
+    micro-batches, which a loop or a branch may build differently.
     """
 
-    def __init__(self, values: Any, *, where: Any = None, weight: Any = None) -> None:
+    def __init__(
+        self, values: Any, *, where: Any = None, weight: Any = None, name: str | None = None
+    ) -> None:
         values = _summable(values, "Mean")
         if values.ndim == 0:
             raise InputError(
@@ -104,22 +107,25 @@ class Mean(Term):
             weights = _without_gradient(_matching("weight", weight, values), "`weight`")
             weights = weights if where is None else torch.where(mask, weights, 0)
             values, count = values * weights, weights.sum(dtype=torch.float64)
-        self._parts = (Part(values.sum(), count, _callers_line()),)
+        self._parts = (Part(values.sum(), count, origin_of_caller(), _name(name)),)
 
     @classmethod
-    def from_sum(cls, total: Any, count: Any) -> Self:
+    def from_sum(cls, total: Any, count: Any, *, name: str | None = None) -> Self:
         """A micro-batch's `total` over `count` things."""
         total = _single(total, "from_sum")
-        return cls._of(Part(total, _count(count), _callers_line(), declared=True))
+        return cls._of(
+            Part(total, _count(count), origin_of_caller(count), _name(name), declared=True)
+        )
 
     @classmethod
-    def from_mean(cls, mean: Any, count: Any) -> Self:
+    def from_mean(cls, mean: Any, count: Any, *, name: str | None = None) -> Self:
         """A micro-batch's `mean` over `count` things, such as a Hugging Face model's own loss."""
+        origin = origin_of_caller(count)
         mean, count = _single(mean, "from_mean"), _count(count)
         total = mean * count
         if isinstance(count, Tensor) or not count:  # A mean over nothing is NaN.
             total = torch.where(torch.as_tensor(count != 0, device=total.device), total, 0)
-        return cls._of(Part(total, count, _callers_line(), declared=True, divided=True))
+        return cls._of(Part(total, count, origin, _name(name), declared=True, divided=True))
 
     @classmethod
     def _of(cls, part: Part) -> Self:
@@ -132,7 +138,7 @@ class Sum(Term):
     """The total of `values` over the step."""
 
     def __init__(self, values: Any) -> None:
-        self._parts = (Part(_summable(values, "Sum").sum(), None, _callers_line()),)
+        self._parts = (Part(_summable(values, "Sum").sum(), None, origin_of_caller()),)
 
 
 class Collect:
@@ -170,14 +176,41 @@ class Joint:
 Loss = Callable[[Any], Any] | Joint
 
 
+def parts_of(term: Term) -> tuple[Part, ...]:
+    return term._parts
+
+
+def offset_of(term: Term) -> float:
+    return term._offset
+
+
+def rows_of(collect: Collect) -> Tensor | list[Any]:
+    return collect._rows
+
+
+def functions_of(joint: Joint) -> tuple[Callable[[Any], Any], Callable[..., Any]]:
+    """`encode` and `combine`."""
+    return joint._encode, joint._combine
+
+
+def require_loss(loss: object) -> None:
+    if not callable(loss) and not isinstance(loss, Joint):
+        raise InputError(
+            f"The loss is a {type(loss).__name__}. Pass a function that takes a batch and returns "
+            "a `Mean`: samestep calls it once for each micro-batch."
+        )
+
+
 def _term(parts: tuple[Part, ...], offset: float) -> Term:
     term = Term()
     term._parts, term._offset = parts, offset
     return term
 
 
-def _callers_line() -> int:
-    return sys._getframe(2).f_lineno
+def _name(name: Any) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise InputError(f'`name` is {name!r:.60}. Pass a string, such as `f"task {{int(task)}}"`.')
+    return name
 
 
 def _factor(value: Any) -> float | Tensor:

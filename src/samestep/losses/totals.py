@@ -11,10 +11,8 @@ from torch import Tensor
 from samestep.arguments import Integers
 from samestep.data.batches import map_leaves
 from samestep.errors import InputError
-from samestep.losses.terms import BARE_TENSOR_FIX, Collect, Term
-
-# Each part's kind (True for a mean) and line, the term's constant, and whether it is a sum.
-Shape = tuple[tuple[tuple[bool, int], ...], float, bool]
+from samestep.losses.matching import Key, Shape, is_mean, matched, shape_of
+from samestep.losses.terms import BARE_TENSOR_FIX, Collect, Term, parts_of, rows_of
 
 
 class Result(Mapping[str, Any]):
@@ -52,6 +50,19 @@ def named_terms(returned: Any) -> dict[str, Term | Collect]:
     return dict(returned)
 
 
+def trained_term(terms: Mapping[str, Term | Collect]) -> Term:
+    term = terms.get("loss")
+    if not isinstance(term, Term):
+        raise InputError(
+            f"The loss function returned {list(terms)}, with nothing to train. "
+            'Return a `Mean` or `Sum`, alone or in a dict under the key "loss".'
+        )
+    for name in ("grad_norm", "lr"):
+        if name in terms:
+            raise InputError(f'"{name}" is a name that the update reports. Rename that term.')
+    return term
+
+
 def _not_a_term(subject: str, value: Any) -> InputError:
     kind = "a bare tensor" if isinstance(value, Tensor) else f"{value!r:.60}"
     return InputError(
@@ -72,29 +83,28 @@ class TermRecorder:
     """Records one rank's terms without waiting for the device."""
 
     def __init__(self) -> None:
-        self._sheet = RankTotals({}, {})
+        self._own = RankTotals({}, {})
 
     def add(self, terms: Mapping[str, Term | Collect], positions: Integers | None) -> None:
         for name, term in terms.items():
             if isinstance(term, Collect):
-                if positions is not None and len(term._rows) != len(positions):
+                if positions is not None and len(rows_of(term)) != len(positions):
                     raise InputError(
-                        f'`Collect` for "{name}" got {len(term._rows)} rows from {len(positions)} '
-                        "samples. Pass one row per sample; use a list when their sizes differ."
+                        f'`Collect` for "{name}" got {len(rows_of(term))} rows from '
+                        f"{len(positions)} samples. Pass one row per sample; use a list when their "
+                        "sizes differ."
                     )
-                rows = map_leaves(term._rows, on_host)
-                self._sheet.rows.setdefault(name, []).append((positions, rows))
+                rows = map_leaves(rows_of(term), on_host)
+                self._own.rows.setdefault(name, []).append((positions, rows))
                 continue
-            parts = tuple((part.divisor is not None, part.line) for part in term._parts)
-            shape = (parts, term._offset, len(parts) > 1 or term._parts[0].added)
-            numbers = [_held(number) for part in term._parts for number in part[:2]]
-            self._sheet.numbers.setdefault((name, shape), []).append(numbers)
+            numbers = [_held(number) for part in parts_of(term) for number in part[:2]]
+            self._own.numbers.setdefault((name, shape_of(term)), []).append(numbers)
 
     def read(self, *extra: Tensor) -> tuple[RankTotals, list[float]]:
         """The records, and the flat tensors `extra`, fetched from the device in one transfer."""
         waiting = [
             (numbers, place)
-            for records in self._sheet.numbers.values()
+            for records in self._own.numbers.values()
             for numbers in records
             for place, number in enumerate(numbers)
             if isinstance(number, Tensor)
@@ -105,7 +115,7 @@ class TermRecorder:
         values = tensors[0].tolist() if tensors else []
         for (numbers, place), value in zip(waiting, values, strict=False):
             numbers[place] = value
-        return self._sheet, values[len(waiting) :]
+        return self._own, values[len(waiting) :]
 
 
 def on_host(leaf: Any) -> Any:
@@ -115,7 +125,7 @@ def on_host(leaf: Any) -> Any:
 
 def _held(number: Tensor | float | None) -> Tensor | float:
     if isinstance(number, Tensor):
-        return number.item() if number.is_cpu else number.detach()
+        return number.item() if number.is_cpu else number.detach().clone()
     return number or 0
 
 
@@ -124,11 +134,25 @@ class Summed(NamedTuple):
 
     totals: list[float]
     counts: list[float | None]
-    offset: float
+    """None for a `Sum`."""
+    offset: float = 0.0
+    keys: Sequence[Key] = (0,)
+    has_zero_count: bool = False
+    """Whether some micro-batch held a mean over nothing."""
+    is_regular: bool = True
+    """Whether every micro-batch added its means in one order, with at most the last missing."""
 
     @property
-    def denominators(self) -> list[float]:
-        return [count for count in self.counts if count is not None]
+    def denominators(self) -> dict[Key, float]:
+        return {k: n for k, n in zip(self.keys, self.counts, strict=True) if n is not None}
+
+    @property
+    def common_denominator(self) -> float | None:
+        """What all parts are divided by, if that is one number."""
+        if not all(math.isfinite(count or 0) for count in self.counts):
+            return math.nan
+        distinct = {1.0 if count is None else count for count in self.counts}
+        return distinct.pop() if len(distinct) == 1 else None
 
     @property
     def is_empty(self) -> bool:
@@ -144,34 +168,26 @@ class Summed(NamedTuple):
 
 
 class Totals:
-    """All ranks' sheets, added up."""
+    """All ranks' records, added up."""
 
-    def __init__(self, sheets: Sequence[RankTotals]) -> None:
+    def __init__(self, ranks: Sequence[RankTotals]) -> None:
         records: dict[str, dict[Shape, list[list[float]]]] = {}
         self._rows: dict[str, list[tuple[Integers | None, Tensor | list[Any]]]] = {}
-        for sheet in sheets:
-            for (name, shape), numbers in sheet.numbers.items():
+        for own in ranks:
+            for (name, shape), numbers in own.numbers.items():
                 records.setdefault(name, {}).setdefault(shape, []).extend(numbers)
-            for name, rows in sheet.rows.items():
+            for name, rows in own.rows.items():
                 self._rows.setdefault(name, []).extend(rows)
-        self._records = records
         self.terms = {name: _summed(name, by_shape) for name, by_shape in records.items()}
-
-    def has_zero_count(self) -> bool:
-        """Whether some micro-batch's loss holds a mean over nothing."""
-        return any(
-            is_mean and count == 0
-            for (parts, _, _), records in self._records["loss"].items()
-            for numbers in records
-            for (is_mean, _), count in zip(parts, numbers[1::2], strict=True)
-        )
 
     def result(self, **extra: float) -> Result:
         values: dict[str, Any] = {name: term.value for name, term in self.terms.items()}
         values |= {name: in_order(rows) for name, rows in self._rows.items()}
         counts = {}
         for name, term in self.terms.items():
-            found = [int(count) if count.is_integer() else count for count in term.denominators]
+            found = [
+                int(count) if count.is_integer() else count for count in term.denominators.values()
+            ]
             if found:
                 counts[name] = found[0] if len(found) == 1 else tuple(found)
         return Result(values | extra, counts)
@@ -186,39 +202,25 @@ def exact_sum(numbers: Iterable[float]) -> float:
 
 
 def _summed(name: str, by_shape: dict[Shape, list[list[float]]]) -> Summed:
-    longest = max(by_shape, key=lambda shape: (len(shape[0]), shape[2]))
-    for shape in by_shape:
-        if not _lines_up(shape, longest):
-            raise InputError(
-                f'"{name}" is built from different terms in different micro-batches '
-                f"({_describe(shape)}; {_describe(longest)}), so they cannot be matched up. "
-                "Build the same terms every time, and use `where=` to leave one empty."
-            )
-    records = [numbers for group in by_shape.values() for numbers in group]
-    columns = [
-        exact_sum(numbers[place] for numbers in records if place < len(numbers))
-        for place in range(2 * len(longest[0]))
-    ]
-    counts = [n if mean else None for (mean, _), n in zip(longest[0], columns[1::2], strict=True)]
+    keys = matched(name, by_shape)
+    columns: dict[Key, tuple[list[float], list[float]]] = {key: ([], []) for key in keys}
+    for shape, records in by_shape.items():
+        for place, key in enumerate(shape.keys):
+            columns[key][0].extend([numbers[2 * place] for numbers in records])
+            columns[key][1].extend([numbers[2 * place + 1] for numbers in records])
+    counts = [exact_sum(columns[key][1]) if is_mean(key) else None for key in keys]
     if any(count is not None and count < 0 for count in counts):
         raise InputError(f'"{name}" has a negative count. Use weights and counts of 0 or more.')
-    return Summed(columns[::2], counts, longest[1])
-
-
-def _lines_up(shape: Shape, longest: Shape) -> bool:
-    """Whether parts can be matched by position: at most the last ones may be missing."""
-    (parts, offset, _), (all_parts, all_offset, is_sum) = shape, longest
-    if offset != all_offset:
-        return False
-    if not is_sum:
-        return parts[0][0] == all_parts[0][0]
-    missing = all_parts[len(parts) :]
-    return parts == all_parts[: len(parts)] and not (missing and missing[0] in parts)
-
-
-def _describe(shape: Shape) -> str:
-    parts = [f"{'Mean' if is_mean else 'Sum'} from line {line}" for is_mean, line in shape[0]]
-    return " + ".join([*parts, str(shape[1])] if shape[1] else parts)
+    means = list(filter(is_mean, keys))
+    orders = (list(filter(is_mean, shape.keys)) for shape in by_shape)
+    return Summed(
+        [exact_sum(totals) for totals, _ in columns.values()],
+        counts,
+        next(iter(by_shape)).offset,
+        keys,
+        has_zero_count=any(0 in columns[key][1] for key in means),
+        is_regular=len(by_shape) == 1 or all(order == means[: len(order)] for order in orders),
+    )
 
 
 def in_order(pieces: Sequence[tuple[Integers | None, Tensor | list[Any]]]) -> Tensor | list[Any]:

@@ -1,6 +1,5 @@
-"""Saves, restores and shares the buffers that a forward pass may change."""
+"""Saves, restores and shares the buffers of modules."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,35 +20,42 @@ class Slot(NamedTuple):
 
     @property
     def current(self) -> Tensor:
-        tensor = self.module._buffers[self.name]
+        tensor = self.module._buffers.get(self.name)
         return self.tensor if tensor is None else tensor
 
-    @property
-    def is_power_iteration(self) -> bool:
-        """Whether this is one of spectral norm's vectors, which every forward pass advances."""
-        return isinstance(self.module, _SpectralNorm) or any(
-            isinstance(hook, SpectralNorm) and self.name in (f"{hook.name}_u", f"{hook.name}_v")
-            for hook in self.module._forward_pre_hooks.values()
-        )
 
-
-def _persistent(modules: Modules) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    # The others are caches and masks, whose size may follow the batch; sparse ones are constants.
-    for module in modules.all:
-        for name, tensor in module._buffers.items():
-            persists = name not in module._non_persistent_buffers_set
-            if persists and tensor is not None and tensor.layout == torch.strided:
-                yield module, name, tensor
+def is_power_iteration(module: nn.Module, name: str) -> bool:
+    """Whether a buffer is one of spectral norm's vectors, which every forward pass advances."""
+    return isinstance(module, _SpectralNorm) or any(
+        isinstance(hook, SpectralNorm) and name in (f"{hook.name}_u", f"{hook.name}_v")
+        for hook in module._forward_pre_hooks.values()
+    )
 
 
 class Buffers:
-    """The persistent buffers of some modules, as they are now."""
+    """Which buffers some modules hold now, and the values of the persistent ones.
+
+    The others are mostly large caches and masks; `Writes` copies those that a pass writes to.
+    """
 
     def __init__(self, modules: Modules) -> None:
-        self.slots = [Slot(*found, found[2].detach().clone()) for found in _persistent(modules)]
-        self._power_iterations = [slot for slot in self.slots if slot.is_power_iteration]
+        self._held = [(module, module._buffers.copy()) for module in modules.all if module._buffers]
+        self._modules = modules
+        self.slots = [
+            Slot(module, name, tensor, tensor.detach().clone())
+            for module, buffers in self._held
+            for name, tensor in buffers.items()
+            if name not in module._non_persistent_buffers_set
+            and tensor is not None
+            and tensor.layout == torch.strided
+        ]
+        self._power_iterations = [s for s in self.slots if is_power_iteration(s.module, s.name)]
 
     def restore(self) -> None:
+        for module in self._modules.all:
+            module._buffers.clear()
+        for module, buffers in self._held:
+            module._buffers.update(buffers)
         _restore(self.slots)
 
     def restart_power_iterations(self) -> None:
@@ -61,7 +67,7 @@ class Buffers:
         return hash(tuple(tuple(slot.current.shape) for slot in self.slots))
 
     def share(self, comm: Communicator, source: int, *, same_shapes: bool) -> None:
-        """Give all ranks the buffers of rank `source`."""
+        """Give all ranks the persistent buffers of rank `source`."""
         if comm.size == 1 or not self.slots:
             return
         if not same_shapes:

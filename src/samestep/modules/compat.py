@@ -181,7 +181,7 @@ def refuse_padded_loader(micro_batches: Any, processes: int) -> None:
         )
 
 
-def warn_of_padded_loaders(modules: Sequence[nn.Module], processes: int) -> None:
+def refuse_read_padded_loaders(modules: Sequence[nn.Module], processes: int) -> None:
     """Refuses one that was read, since batches do not say where they came from. Slow."""
     is_prepared = any(is_fabric_module(m) or "_is_accelerate_prepared" in vars(m) for m in modules)
     if not is_prepared or processes == 1 or not _has_read_padded_loader(processes):

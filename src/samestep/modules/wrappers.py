@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -65,6 +66,23 @@ class Modules:
         self._of_fabric = self.of_type(compat.fabric_module_classes())
         self.sharded = self.of_type(_loaded_class("torch.distributed.fsdp", "FSDPModule"))
 
+    @cached_property
+    def unwrapped(self) -> list[nn.Module]:
+        """All but DDP, whose attributes mirror the state of its reducer."""
+        return [module for module in self.all if module not in self.ddp]
+
+    @cached_property
+    def custom(self) -> list[nn.Module]:
+        """Those whose forward pass may keep state: torch's own keep none, and a metric is apart."""
+        homes = ("torch.nn.", "torch._dynamo.", "torchmetrics.")
+        return [
+            module
+            for module in self.unwrapped
+            if not type(module).__module__.startswith(homes)
+            or module._forward_hooks
+            or module._forward_pre_hooks
+        ]
+
     def of_type(self, kind: Any) -> list[Any]:
         if kind not in self._by_type:
             self._by_type[kind] = [module for module in self.all if isinstance(module, kind)]
@@ -94,6 +112,11 @@ class Modules:
     def in_lockstep(self) -> bool:
         """Whether a forward pass communicates, so that all ranks must make equally many."""
         return bool(self.sharded) or any(m.training for m in self.of_type(nn.SyncBatchNorm))
+
+    @property
+    def scatters(self) -> bool:
+        """Whether DataParallel runs pieces of a batch in threads of its own."""
+        return any(len(wrapper.device_ids) > 1 for wrapper in self.of_type(nn.DataParallel))
 
     @property
     def has_batch_norm(self) -> bool:
@@ -151,6 +174,12 @@ class Modules:
         """FSDP keeps its root's parameters whole after a forward pass that had no backward."""
         for module in self.sharded:
             module.reshard()
+
+    def abandon_backward(self) -> None:
+        """Let FSDP stop waiting for the backward pass of a forward pass, if this torch can."""
+        for module in self.sharded:
+            if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()
 
     @contextmanager
     def modes_preserved(self) -> Iterator[None]:

@@ -62,14 +62,15 @@ class DrawDetector:
     def saw_draws(self) -> bool:
         """Whether anything was drawn since construction. Ask once."""
         offsets = [generator.get_offset() for generator in _cuda_generators()]
-        return _next_draws() != self._untouched or offsets != self._offsets
+        return next_draws() != self._untouched or offsets != self._offsets
 
 
-def _next_draws() -> tuple[float, float, float]:
+def next_draws() -> tuple[float, float, float]:
+    """One number from each of `random`, NumPy and torch, which shows where each stands."""
     return random.random(), np.random.random(), torch.randint(1 << 62, (), device="cpu").item()
 
 
 @cache
 def _canary_draws() -> tuple[float, float, float]:
     seed_all(_CANARY_KEY)
-    return _next_draws()
+    return next_draws()

@@ -1,5 +1,6 @@
 """`evaluate`: an exact evaluation with no run."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from samestep import arguments
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.evaluation import Evaluation
+from samestep.engine.findings import accepted_outcomes
 from samestep.engine.layout import make_layout
 from samestep.errors import InputError
 from samestep.losses.terms import Loss
@@ -26,6 +28,7 @@ def evaluate(
     micro_tokens: int | None = None,
     lengths: Any = None,
     collate: Collate | None = None,
+    accept: Collection[str] = (),
 ) -> Result:
     """The terms of `fn` over the whole dataset, in eval mode. Call it on every rank.
 
@@ -41,4 +44,5 @@ def evaluate(
         if micro_batch is None and micro_tokens is None:
             micro_batch = _DEFAULT_MICRO_BATCH
         layout = make_layout(comm, modules, micro_batch, micro_tokens, lengths)
-        return Evaluation(comm, modules, Source(dataset, collate), lengths, layout).run(fn)
+        source, accept = Source(dataset, collate), accepted_outcomes(accept)
+        return Evaluation(comm, modules, source, lengths, layout, accept=accept).run(fn)

@@ -13,8 +13,8 @@ from samestep import arguments
 from samestep.checkpoint.optimizers import load_optimizer_state
 from samestep.checkpoint.settings import optimizer_settings, scheduler_settings
 from samestep.distributed.tensors import held_by
+from samestep.engine.attempt import Expectations
 from samestep.engine.loss_scale import LossScale
-from samestep.engine.means import Expectations
 from samestep.errors import InputError
 from samestep.modules import compat
 from samestep.modules.wrappers import plain_name

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,6 +32,10 @@ class State:
         }
         roots = [learner.model for learner in self.learners.values()]
         self._modules = Modules(roots + [v for v in given.values() if isinstance(v, nn.Module)])
+        self.owners = [
+            SimpleNamespace(**{n: v for n, v in given.items() if n not in self.learners})
+        ]
+        """Through it the engine undoes what a loss does to the other entries."""
 
     def modules(self) -> Modules:
         self._modules = self._modules.refreshed()

@@ -9,7 +9,7 @@ from typing import Any
 from samestep.arguments import whole_number
 from samestep.checkpoint.store import check_name
 from samestep.data.plan import StepSamples
-from samestep.engine.means import Counts
+from samestep.engine.passes import Counts
 from samestep.errors import InputError, warn
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result

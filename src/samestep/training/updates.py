@@ -1,31 +1,42 @@
-"""Connects a run's data and state to the engine: its updates, audits and evaluations."""
+"""Connects a run's data and state to the engine: its updates and evaluations."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS
 
 from samestep import arguments
 from samestep.data.feed import Feed
 from samestep.data.packing import fill
 from samestep.data.plan import StepSamples
-from samestep.data.planned import StepShare
+from samestep.data.planned import PlannedStep
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed.communicator import Communicator
-from samestep.engine.audit.audit import audit
-from samestep.engine.engine import require_loss, trained_and_frozen
 from samestep.engine.evaluation import Evaluation
+from samestep.engine.external_parameters import warn_of_untrained
+from samestep.engine.findings import accepted_outcomes
 from samestep.engine.layout import make_layout
-from samestep.engine.means import Counts
-from samestep.engine.passes import Job
+from samestep.engine.passes import Counts
+from samestep.engine.step_engine import Settings, StepEngine
+from samestep.engine.step_gradient import StepGradient
 from samestep.errors import InputError, warn
 from samestep.losses.terms import Joint, Loss
 from samestep.losses.totals import Result
+from samestep.rng import seeds
 from samestep.rng.generators import seed_all
-from samestep.rng.keys import Purpose, key
-from samestep.training.apply import autocast, update
-from samestep.training.learner import Learner
+from samestep.training.learner import Learner, LearnerRecord
 from samestep.training.state import State
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _autocast(precision: str | None, device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, _DTYPES[precision]) if precision else nullcontext()
 
 
 class Updates:
@@ -36,52 +47,76 @@ class Updates:
         self._comm = comm
         self._state = state
         self._should_audit = audits
-        self._warnings: set[str] = set()
+        self._accept = accepted_outcomes(accept)
+        self._engines: dict[str, StepEngine] = {}
         self.audits: dict[str, str] = {}
 
     def seed_body(self, number: int, updates: int) -> None:
         """Key what the user's loop draws, alike on all ranks whatever each one computed."""
-        seed_all(key(self._feed.plan.seed, Purpose.BODY, number, updates))
+        seed_all(seeds.body(self._feed.plan.seed, number, updates))
 
     def update(
         self, number: int, nth: int, learner: Learner, loss: Loss, counts: Counts | None
     ) -> Result:
-        feed = self._feed
+        state = self._state
         with self._comm.together():
-            name = self._state.name_of(learner)
-            record = self._state.learners[name]
-            require_loss(loss)
-            if feed.layout.bitwise and hasattr(loss, "_torchdynamo_orig_callable"):
+            name = state.name_of(learner)
+            record, modules = state.learners[name], state.modules()
+            engine = self._engines.get(name) or self._new_engine(name)
+            if self._feed.layout.bitwise and hasattr(loss, "_torchdynamo_orig_callable"):
                 raise InputError(
                     "`bitwise=True` cannot keep its promise with a compiled loss. "
                     "Remove `torch.compile`, or use `bitwise=False`."
                 )
-            job = Job(
-                self._comm,
-                self._state.modules(),
-                *trained_and_frozen(record.parameters()),
-                StepShare(feed, number, nth, name),
-                partial(autocast, record.precision, feed.device),
-                bitwise=feed.layout.bitwise,
+            rate = float(record.optimizers[0].param_groups[0]["lr"])
+            compute = partial(
+                engine.gradient,
+                PlannedStep(self._feed, number, nth, f'step {number} of "{name}"'),
+                loss,
+                modules,
+                record.parameters(),
+                counts=counts,
+                loss_scale=record.loss_scale if record.precision == "fp16" else None,
+                clip_norm=record.clip_norm,
+                owners=state.owners,
             )
-            if self._should_audit and name not in self.audits:
-                self._audit(name, job, number, loss)
-            result = update(record, job, loss, counts, partial(feed.plan.samples, number))
-        self.seed_body(number, nth)
-        return result
+            try:
+                gradient = compute()
+            finally:
+                if outcome := engine.findings.outcome:
+                    self.audits[name] = outcome
+            if gradient.applies:
+                _apply(record, gradient, partial(compute, is_trial=True))
+            if engine.steps == 1 and not self._comm.rank:
+                known = set(map(id, state.parameters()))
+                # A plain tensor may be an input, as in a gradient penalty.
+                found = (leaf for leaf in engine.external.found() if isinstance(leaf, nn.Parameter))
+                others = (leaf for leaf in found if id(leaf) not in known)
+                warn_of_untrained(others, "give them to the learner's optimizer")
+        if modules.sharded:
+            self.seed_body(number, nth)  # An optimizer draws as much noise as its shards hold.
+        return gradient.totals.result(grad_norm=gradient.norm, lr=rate)
 
-    def _audit(self, name: str, job: Job, number: int, loss: Loss) -> None:
-        self.audits[name], warning = audit(job, self._feed, number, loss)
-        model = self._state.learners[name].model
-        is_pretrained = any(hasattr(module, "save_pretrained") for module in model.modules())
-        if is_pretrained and not any(m.training for m in model.modules()) and not job.comm.rank:
+    def _new_engine(self, name: str) -> StepEngine:
+        record = self._state.learners[name]
+        modules = list(record.model.modules())
+        is_pretrained = any(hasattr(module, "save_pretrained") for module in modules)
+        is_off = is_pretrained and not any(module.training for module in modules)
+        if is_off and self._should_audit and not self._comm.rank:
             warn(
                 f'The model of "{name}" is in eval mode, as `from_pretrained` leaves it, so it '
                 "trains with no dropout. Call `model.train()` first, unless that is meant."
             )
-        if warning and warning not in self._warnings and job.comm.rank == 0:
-            self._warnings.add(warning)
-            warn(f'Audit of "{name}": {warning} `audit=False` turns this check off.')
+        settings = Settings(
+            autocast=partial(_autocast, record.precision, self._feed.device),
+            on_nonfinite=record.on_nonfinite,
+            bitwise=self._feed.layout.bitwise,
+            audits=self._should_audit,
+            audits_uncut=True,
+            accept=self._accept,
+        )
+        self._engines[name] = StepEngine(self._comm, settings, record.expected)
+        return self._engines[name]
 
     def evaluate(
         self,
@@ -114,9 +149,10 @@ class Updates:
             seed=feed.plan.seed,
             workers=feed.workers,
             autocast=partial(
-                autocast, precisions.pop() if len(precisions) == 1 else None, feed.device
+                _autocast, precisions.pop() if len(precisions) == 1 else None, feed.device
             ),
             label=label,
+            accept=self._accept,
         )
         return evaluation.run(
             fn, self._group_edges(size, lengths) if isinstance(fn, Joint) else None
@@ -144,3 +180,19 @@ class Updates:
             )
         arguments.require_fit(lengths, "batch_tokens", plan.batch_tokens)
         return fill(lengths, plan.batch_tokens)
+
+
+def _apply(record: LearnerRecord, first: StepGradient, again: Callable[[], StepGradient]) -> None:
+    unused = [first]
+
+    def closure() -> Tensor:
+        return torch.tensor((unused.pop() if unused else again()).loss, dtype=torch.float64)
+
+    for optimizer in record.optimizers:
+        if isinstance(optimizer, LBFGS):
+            optimizer.step(closure)
+        else:
+            optimizer.step()
+    for scheduler in record.schedulers:
+        scheduler.step()
+    record.updates += 1

@@ -1,6 +1,6 @@
 """What a model's mean loss divides by."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from inspect import signature, unwrap
 from typing import Any
 
@@ -23,7 +23,12 @@ class Counter:
     """The user's `count`, or else the one that suits the model."""
 
     def __init__(
-        self, count: Count | None, model: Any, has_loss_function: bool, is_custom: bool
+        self,
+        count: Count | None,
+        model: Any,
+        has_loss_function: bool,
+        is_custom: bool,
+        accept: Collection[str],
     ) -> None:
         """Label smoothing is a loss function too. `is_custom`: `compute_loss` is overridden."""
         self._count = count
@@ -34,13 +39,8 @@ class Counter:
         self._is_doubtful = is_custom or not self._counts_labels
         # It may take the count from `**kwargs` only to drop it, so this stays a guess.
         self._counts_labels |= _mentions(model.forward, "num_items_in_batch")
-        self._check = CountCheck()
+        self._check = CountCheck(accept)
         self._is_settled = False
-        if getattr(getattr(model, "config", None), "output_router_logits", False):
-            warn(
-                "The model's load-balancing loss (`output_router_logits`) couples the tokens of a "
-                "micro-batch, so that part of the loss still depends on the layout."
-            )
 
     def __call__(self, batch: Any) -> float:
         declared = self.declared(batch)
@@ -57,9 +57,11 @@ class Counter:
             labels = batch.get("shift_labels", labels[..., 1:])
         return float((labels != _IGNORED).sum())
 
-    def verify(self, loss: Tensor, count: float, labels: Tensor | None) -> None:
+    def verify(
+        self, loss: Tensor, count: float, labels: Tensor | None, *, is_cut: bool = True
+    ) -> None:
         """Raise for a count that is seen to be wrong, and warn of a default that may be."""
-        self._is_settled |= self._check(loss, count)
+        self._is_settled |= self._check(loss, count, is_cut=is_cut)
         if self._is_settled or self._count:
             return
         if self._is_doubtful and isinstance(labels, Tensor) and (labels == _IGNORED).any():

@@ -5,27 +5,32 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback
+from torch.nn.parallel import DistributedDataParallel
+from transformers import Trainer, TrainerCallback
 
 from samestep.data.feed import Feed
 from samestep.data.plan import PlanSpec, StepSamples
-from samestep.data.planned import StepShare
+from samestep.data.planned import PlannedStep
 from samestep.distributed.communicator import Communicator
+from samestep.engine.findings import COUPLED, Finding
+from samestep.engine.step_engine import Settings
 from samestep.errors import InputError
 from samestep.integrations.plans import warn_of_long_schedule
-from samestep.integrations.steps import Backward, adapted_job
+from samestep.integrations.steps import AdaptedEngine
 from samestep.losses.terms import Mean
-from samestep.modules.wrappers import Modules
-from samestep.rng.generators import seed_all
-from samestep.rng.keys import Purpose, key
+
+# Its weight is often too small for the audit to see.
+_ROUTER_LOSS = Finding(
+    COUPLED,
+    "its samples are coupled: the model's load-balancing loss (`output_router_logits`) takes its "
+    "statistics from each micro-batch, so the run would depend on the layout. Turn it off.",
+)
 
 
 class Stepper(TrainerCallback):
     """It comes first among the callbacks, so that the others see the plan's epoch."""
 
-    def __init__(
-        self, feed: Feed, comm: Communicator, loss: Callable[[Any], Mean], on_nonfinite: str
-    ) -> None:
+    def __init__(self, feed: Feed, comm: Communicator, settings: Settings) -> None:
         self.feed = feed
         self.comm = comm
         self.epoch_is_over = True
@@ -35,13 +40,14 @@ class Stepper(TrainerCallback):
         """Those since the last log, which may go back to before a checkpoint."""
         self.operations: dict[tuple[Any, ...], int] = {}
         """Floating-point operations, by the shapes of a batch."""
-        self.norm: float | None = None
-        """The norm of the open step's gradient, if it is the one that Trainer would compute."""
-        self._loss = loss
-        self._modules: Modules | None = None
-        self._backward = Backward(on_nonfinite)
+        self._engine = AdaptedEngine(comm, settings)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        config = getattr(objects["model"], "config", None)
+        if getattr(config, "output_router_logits", False) and getattr(
+            config, "router_aux_loss_coef", 1
+        ):
+            self._engine.findings.add(_ROUTER_LOSS)
         if args.process_index == 0:
             warn_of_long_schedule(objects["lr_scheduler"], state.max_steps, "trainer.plan.steps")
 
@@ -60,37 +66,20 @@ class Stepper(TrainerCallback):
         self.feed.release(state.global_step)
 
     def backward(
-        self,
-        number: int,
-        model: nn.Module,
-        optimizer: Any,
-        scaler: Any,
-        clip_norm: Callable[[], float | None],
+        self, step: PlannedStep, loss: Callable[[Any], Mean], model: nn.Module, trainer: Any
     ) -> bool:
-        """Leave a step's gradient in `.grad`, scaled as `scaler` expects; False if it has none."""
-        feed = self.feed
-        modules = self._modules = self._modules.refreshed() if self._modules else Modules([model])
-        for ddp in modules.ddp:
+        """Leave a step's gradient in `.grad`, scaled as Trainer expects; False if it has none."""
+        if isinstance(model, DistributedDataParallel):
             # It never reduces, and its search would hide the loss's graph from the count's check.
-            ddp.find_unused_parameters = False
-        own = modules.parameters()
-        share = StepShare(feed, number, 0, "model")
-        share.label = f"step {number}"
-        job = adapted_job(self.comm, modules, own, optimizer, share)
-        # Trainer's norm leaves out what only the optimizer holds.
-        is_same_norm = len(job.parameters) + len(job.frozen) == len(own)
-        limit = clip_norm if is_same_norm else lambda: None
-        gradient = self._backward(job, self._loss, optimizer, scaler, feed.plan, number, limit)
-        if applies := gradient.applies:
-            self.losses.append(gradient.totals.terms["loss"].value)
-            self.unlogged.append(self.losses[-1])
-        self.norm = gradient.norm if applies and is_same_norm and job.loss_scale is None else None
-        seed_all(key(feed.plan.seed, Purpose.BODY, number, 1))
-        return applies
-
-    @property
-    def is_clipped(self) -> bool:
-        return self._backward.is_clipped
+            model.find_unused_parameters = False
+        # A subclass may keep state in `compute_loss`.
+        owners = [] if type(trainer).compute_loss is Trainer.compute_loss else [trainer]
+        scaler = trainer.accelerator.scaler
+        gradient = self._engine.gradient(step, loss, model, trainer.optimizer, scaler, owners)
+        if gradient.applies:
+            self.losses.append(gradient.loss)
+            self.unlogged.append(gradient.loss)
+        return gradient.applies
 
     def batches(self, number: int) -> list[Any]:
         """This rank's micro-batches of the open step, on the host."""

@@ -1,6 +1,6 @@
 """`SameStepTrainer`: one turn of Trainer's loop is one whole step of the plan."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from samestep import arguments
 from samestep.data.feed import Feed
 from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
+from samestep.data.planned import PlannedStep
 from samestep.data.source import Source
 from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
-from samestep.integrations.stack import on_fresh_stack
+from samestep.integrations.steps import adapter_settings
 from samestep.losses.terms import Mean
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, predicting, reporting, settings
@@ -46,6 +46,8 @@ class SameStepTrainer(Trainer):
         micro_tokens: The most rows x longest length in a micro-batch; needs `lengths`.
         lengths: Each training sample's length, for a cut that avoids padding.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
+        audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
+        accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
     """
 
     def __init__(
@@ -64,10 +66,11 @@ class SameStepTrainer(Trainer):
         seed: int | None = None,
         sampling_weights: Any = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
+        audit: bool = True,
+        accept: Collection[str] = (),
         **trainer_keywords: Any,
     ) -> None:
         settings.refuse_overrides(type(self), SameStepTrainer)
-        arguments.one_of("on_nonfinite", on_nonfinite, ("raise", "skip"))
         require_count(count)
         given = {
             "batch_size": batch_size,
@@ -83,7 +86,7 @@ class SameStepTrainer(Trainer):
         self._plan_keywords = {name: value for name, value in given.items() if value is not None}
         self._limits = (micro_batch, micro_tokens)
         self._count = count
-        self._on_nonfinite = on_nonfinite
+        self._settings = adapter_settings(on_nonfinite, audit, accept)
         self._stepper: Stepper | None = None
         self._is_in_loss = False
         self._give_up: Callable[[], None] | None = None
@@ -111,7 +114,7 @@ class SameStepTrainer(Trainer):
                 stop_requests(comm, *taken),
                 compat.replaced(handler, "call_event", call),
             ):
-                output = on_fresh_stack(super().train, *args, **kwargs)
+                output = super().train(*args, **kwargs)
                 if number := max(comm.exchange("the end of training", comm.own_signal)):
                     stop(number)
             return output._replace(training_loss=output.metrics["train_loss"])
@@ -123,9 +126,7 @@ class SameStepTrainer(Trainer):
         self._close_stepper()
         feed = self._make_feed(dataloader)
         self._counter = self._make_counter()
-        self._stepper = Stepper(
-            feed, settings.joined_communicator(args), self._mean_loss, self._on_nonfinite
-        )
+        self._stepper = Stepper(feed, settings.joined_communicator(args), self._settings)
         self._checkpoints = Checkpoints(self, self._stepper)
         self.callback_handler.callbacks[:0] = [self._stepper, self._checkpoints]
         plan, last = feed.plan, StepSamples(feed.plan, feed.plan.steps)
@@ -156,10 +157,9 @@ class SameStepTrainer(Trainer):
         optimizer: Any = self.optimizer
         model.train()
         optimizer.train()
+        step = PlannedStep(stepper.feed, number, 0, f"step {number}")
         with self._local_losses():
-            applies = stepper.backward(
-                number, model, optimizer, self.accelerator.scaler, self._clip_norm
-            )
+            applies = stepper.backward(step, self._loss_of(step), model, self)
         # With these, Trainer steps neither the optimizer nor the scheduler.
         self.accelerator.sync_gradients = applies
         compat.mark_skipped(optimizer, not applies)
@@ -268,15 +268,6 @@ class SameStepTrainer(Trainer):
         counter = getattr(self, "_counter", None) or self._make_counter()
         return as_divisor(counter.declared(batch_samples[0]), device)
 
-    def _clip_grad_norm(self, model: nn.Module) -> Any:
-        if self._running.is_clipped:
-            return self._running.norm
-        return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        known = self._running.norm if grad_norm is None else grad_norm
-        return super()._get_grad_norm(model, known)  # type: ignore[no-untyped-call]
-
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """Ranks run different numbers of micro-batches, so they add up once a step."""
         if self.args.include_num_input_tokens_seen != "no":
@@ -313,11 +304,6 @@ class SameStepTrainer(Trainer):
                 f"cut into {pieces} micro-batches, so one of them would pass for the step. {fix}"
             )
 
-    def _clip_norm(self) -> float | None:
-        """The limit that the engine applies as it scales the gradient, unless the user clips."""
-        is_users = compat.overrides_clipping(self, SameStepTrainer)
-        return None if is_users or self.args.max_grad_norm <= 0 else self.args.max_grad_norm
-
     def _steps_in(self, epoch: int) -> int:
         before = self._running.feed.plan.schedule.steps_before
         return before(epoch + 1) - before(epoch)
@@ -332,7 +318,7 @@ class SameStepTrainer(Trainer):
     def _make_counter(self) -> Counter:
         is_custom = type(self).compute_loss is not Trainer.compute_loss
         has_function = self.compute_loss_func is not None or self.label_smoother is not None
-        return Counter(self._count, self.model, has_function, is_custom)
+        return Counter(self._count, self.model, has_function, is_custom, self._settings.accept)
 
     def _make_feed(self, loader: Any) -> Feed:
         model: Any = self.model
@@ -350,17 +336,25 @@ class SameStepTrainer(Trainer):
         source = Source(loader.dataset, loader.collate_fn)
         return make_feed(plan, source, layout, comm, modules, loader.num_workers)
 
-    def _mean_loss(self, batch: Any) -> Mean:
-        """Each micro-batch is put to `compute_loss` as if it were a whole batch."""
-        batch = compat.prepared_inputs(self, batch)
-        declared, labels = self._counter.declared(batch), batch.get("labels")
-        count = number_of_samples(batch) if declared is None else declared
-        divisor = as_divisor(declared, self.args.device)
-        with self.compute_loss_context_manager():
-            loss: Any = self.compute_loss(self.model_wrapped, batch, num_items_in_batch=divisor)
-        mean = Mean.from_mean(loss, count)
-        self._counter.verify(loss, count, labels)
-        return mean
+    def _loss_of(self, step: PlannedStep) -> Callable[[Any], Mean]:
+        def mean_loss(batch: Any) -> Mean:
+            """Each micro-batch is put to `compute_loss` as if it were a whole batch."""
+            batch = compat.prepared_inputs(self, batch)
+            declared, labels = self._counter.declared(batch), batch.get("labels")
+            count = number_of_samples(batch) if declared is None else declared
+            divisor = as_divisor(declared, self.args.device)
+            with self.compute_loss_context_manager():
+                loss: Any = self.compute_loss(self.model_wrapped, batch, num_items_in_batch=divisor)
+            mean = Mean.from_mean(loss, count)
+            if not step.is_audited:
+                self._counter.verify(loss, count, labels, is_cut=step.is_cut)
+            return mean
+
+        # Messages and the audit look at the user's function.
+        is_custom = type(self).compute_loss is not Trainer.compute_loss
+        own = self.compute_loss if is_custom else self.compute_loss_func or self.model
+        vars(mean_loss)["__wrapped__"] = getattr(own, "forward", own)
+        return mean_loss
 
     @contextmanager
     def _local_losses(self) -> Iterator[None]:

@@ -1,151 +1,169 @@
-"""Computes and compares gradients for the audit, without touching `.grad`."""
+"""Computes the gradient of any micro-batch of the audit's samples."""
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+import random
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from samestep.data.batches import to_device
-from samestep.engine.means import trained_term
-from samestep.engine.passes import Job
-from samestep.losses.terms import Part
-from samestep.losses.totals import named_terms
-from samestep.rng.generators import DrawDetector
+from samestep.data.planned import PlannedStep
+from samestep.distributed.communicator import Communicator
+from samestep.engine.audit.noise import Noise
+from samestep.engine.audit.operations import Operations
+from samestep.engine.audit.rounding import Rounding
+from samestep.engine.audit.samples import Rows, Samples
+from samestep.engine.audit.sketches import Sketch, Vector, distance, mean_of, sketch_of
+from samestep.engine.audit.state import State
+from samestep.engine.external_parameters import ExternalParameters
+from samestep.engine.job import Job
+from samestep.engine.passes import weighted
+from samestep.errors import InputError
+from samestep.losses.matching import Key, Shape, shape_of
+from samestep.losses.rows import checked_rows
+from samestep.losses.terms import Joint, Part, Sum, Term, functions_of, parts_of
+from samestep.losses.totals import named_terms, trained_term
+from samestep.modules.collectives import NoCollectives
+from samestep.modules.shard_order import same_shards
+from samestep.rng import seeds
+from samestep.rng.generators import seed_all
 
-# Relative differences that rounding can cause, by the coarsest type in the graph. They leave room
-# for a ReLU whose input rounds to the other side of zero.
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 3e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
-# Whole copies of the gradient would set the run's peak memory. A prime lines up with no layer.
-_SKETCH_WIDTH = 4093
+
+class Trial(NamedTuple):
+    """How a pass is made."""
+
+    quantile: float | None = 0.3
+    seed: int = 0
+    key: Key | None = None
+    """The part of the loss to follow, or None for all. Every `Sum` is part -1."""
+    jitter: int = 0
 
 
-class DrewNoise(Exception):
-    """The loss is random, so two computations of it cannot be compared."""
+class Measured(NamedTuple):
+    """What one micro-batch came to."""
 
-
-class Vector(NamedTuple):
-    sketch: NDArray[np.float64]
-    scale: float
-    """The summed norms of what was added up, which is what rounding is relative to."""
+    sketch: Sketch
+    """Of the gradient of the total."""
+    count: float | None  # type: ignore[assignment]
+    shape: Shape
+    parts: dict[Key, Part]
+    """Those that have a gradient, without their totals."""
+    draws: Any
+    """Equal for passes that drew alike, and empty if there was only dropout."""
+    is_free: bool
+    """Whether some noise could not be held still."""
 
 
 class Probe:
     def __init__(
         self,
+        comm: Communicator,
         job: Job,
-        loss: Callable[[Any], Any],
-        autocast: Callable[[], AbstractContextManager[Any]],
-        restore_buffers: Callable[[], None],
+        step: PlannedStep,
+        samples: Samples,
+        state: State,
+        external: ExternalParameters,
     ) -> None:
+        self.samples = samples
+        self.state = state
+        self.rounding = Rounding()
+        self.uses_autocast = False
+        self.keys: set[Key] = set()
+        """Every part of the loss that it has met."""
+        self._comm = comm
         self._job = job
-        self._loss = loss
-        self._autocast = autocast
-        self._restore_buffers = restore_buffers
-        self.tolerance = _TOLERANCES[torch.float64]
-        self.saw_declared_count = False
+        self._step = step
+        self._external = external
+        self._row_shapes: set[tuple[torch.Size, ...]] = set()
+        self._known: dict[tuple[Rows, Trial], Measured] = {}
 
-    def gradient(self, batches: Sequence[Any]) -> Vector:
-        """The gradient of a step made of these micro-batches."""
-        counts: dict[int, float] = {}
-        for batch in batches if len(batches) > 1 else ():
-            _add_counts(counts, self._parts(batch))
-        own = []
-        for batch in batches:
-            parts = self._parts(batch)
-            if len(batches) == 1:
-                _add_counts(counts, parts)
-            live = [(part.total, counts.get(place, 1)) for place, part in _live(parts)]
-            own.append(self._differentiate([total / count for total, count in live if count]))
-        return Vector(np.sum([each.sketch for each in own], 0), sum(each.scale for each in own))
+    def gradient(self, cut: Sequence[Rows], trial: Trial) -> Vector:
+        """That of a step made of these micro-batches."""
+        found = [self.measure(rows, trial) for rows in cut]
+        return mean_of([each.sketch for each in found], sum(each.count or 0 for each in found))
 
-    def pieces(self, batches: Sequence[Any]) -> list[Vector]:
-        """The gradient of each part of each micro-batch, unweighted."""
-        return [
-            self._differentiate([part.total], keep_graph=True)
-            for batch in batches
-            for _, part in _live(self._parts(batch))
-        ]
+    def repeats(self, rows: Rows, trial: Trial) -> bool:
+        first = self.measure(rows, trial)
+        self.state.restore()
+        return self.agree(first, self.run(rows, trial))
 
-    def _parts(self, batch: Any) -> tuple[Part, ...]:
-        self._restore_buffers()
-        batch = to_device(batch, self._job.modules.device)
-        detector = DrawDetector()
-        with self._autocast(), torch.autograd.graph.saved_tensors_hooks(self._note, _same):
-            parts = trained_term(named_terms(self._loss(batch)))._parts
-        if detector.saw_draws():
-            raise DrewNoise
-        self.saw_declared_count |= any(part.declared or part.divisor is None for part in parts)
-        return parts
+    def agree(self, first: Measured, second: Measured) -> bool:
+        vectors = (mean_of([each.sketch], each.count or 1) for each in (first, second))
+        return distance(*vectors) <= self.rounding.tolerance
 
-    def _note(self, saved: Tensor) -> Tensor:
-        dtype = saved.dtype
-        if dtype == torch.float32 and saved.is_cuda:
-            dtype = torch.float16  # TF32 has its precision, and convolutions use it by default.
-        self.tolerance = max(self.tolerance, _TOLERANCES.get(dtype, 0))
-        return saved.detach()
+    def measure(self, rows: Rows, trial: Trial) -> Measured:
+        """A pass from the state in which the step began."""
+        known = self._known.get((rows, trial._replace(key=None)))
+        if known and known.shape.keys == (trial.key,):
+            return known
+        if (rows, trial) not in self._known:
+            self.state.restore()
+            self._known[rows, trial] = self.run(rows, trial)
+        return self._known[rows, trial]
 
-    def _differentiate(self, roots: list[Tensor], keep_graph: bool = False) -> Vector:
-        parameters = self._job.parameters
-        found: Sequence[Tensor | None] = [None] * len(parameters)
-        if roots:
-            found = torch.autograd.grad(
-                roots, parameters, retain_graph=keep_graph, allow_unused=True
-            )
-        sketch = np.concatenate(
-            [
-                _folded(parameter, None if gradient is None else self._note(gradient))
-                for parameter, gradient in zip(parameters, found, strict=True)
-            ]
-        )
-        return Vector(sketch, float(np.linalg.norm(sketch)))
+    def run(self, rows: Rows, trial: Trial, collated: Any = None) -> Measured:
+        """A pass from the present state."""
+        job, noise = self._job, Noise(trial.quantile)
+        self.rounding.jitter = trial.jitter
+        seed_all(seeds.audit(trial.seed))
+        before = _host_generators()
+        operations = Operations(noise, self.rounding, self.state.journal)
+        try:
+            with self.state.passing(), NoCollectives(self._comm.size), operations:
+                with self._in_step_with_other_ranks():
+                    batch = self.samples.collated(rows) if collated is None else collated
+                    batch = self._step.on_device(batch, len(rows))
+                    with job.autocast() if self.uses_autocast else nullcontext():
+                        term = self._term(batch, len(rows))
+                shape, parts = shape_of(term), parts_of(term)
+                keys = [k if isinstance(k, str) else max(k, -1) for k in shape.keys]
+                chosen = [p for k, p in zip(keys, parts, strict=True) if trial.key in (k, None)]
+                live = [part for part in chosen if not part.divides_by_zero]
+                roots = weighted(live, [1.0] * len(live), 1.0, waits=True)
+                self._external.look(roots.tensors)
+                if roots.tensors:
+                    torch.autograd.backward(roots.tensors, roots.gradients)
+            sketch = sketch_of(job.parameters)
+        finally:
+            self.state.modules.abandon_backward()
+            for leaf in (*job.parameters, *job.frozen, *job.untrained(), *self._external.found()):
+                leaf.grad = None
+        counts = [float(part.divisor) for part in chosen if part.divisor is not None]
+        count = sum(counts) if counts else None
+        if job.modules.sharded:
+            answers = self._comm.exchange("the audit (a gradient)", (sketch, count))
+            sketch, count = np.sum([each for each, _ in answers], 0), answers[0][1]
+        self.keys.update(shape.keys)
+        after = _host_generators()
+        is_free = noise.is_free or after != before or self.state.has_drawn()
+        draws = (*noise.draws, after) if is_free else tuple(noise.draws)
+        trained = {
+            key: part._replace(total=part.total.detach())
+            for key, part in zip(keys, parts, strict=True)
+            if part.total.requires_grad
+        }
+        return Measured(sketch, count, shape, trained, draws, is_free)
 
+    def _in_step_with_other_ranks(self) -> AbstractContextManager[None]:
+        modules = self.state.modules
+        return same_shards(self._comm, modules, may_fail=True) if modules.sharded else nullcontext()
 
-def _folded(parameter: Tensor, gradient: Tensor | None) -> NDArray[np.float64]:
-    """A small linear image of a gradient: its entries, added up around a ring."""
-    width = min(_SKETCH_WIDTH, parameter.numel() * (1 + parameter.is_complex()))
-    if gradient is None or not width:
-        return np.zeros(width)
-    gradient = gradient.to_dense()
-    flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).flatten()
-    whole_turns = len(flat) // width * width
-    folded = flat[:whole_turns].view(-1, width).sum(0).double()
-    folded[: len(flat) - whole_turns] += flat[whole_turns:]
-    return folded.cpu().numpy()
-
-
-def distance(first: Vector, second: Vector) -> float:
-    """How far two gradients are apart, relative to their size; infinite if one is NaN."""
-    gap = float(np.linalg.norm(first.sketch - second.sketch))
-    return gap / max(first.scale, second.scale) if math.isfinite(gap) else math.inf
-
-
-def is_combination(target: Vector, basis: list[Vector], tolerance: float) -> bool:
-    """Whether other weights for the `basis` gradients would give `target`."""
-    columns = np.array([each.sketch for each in basis]).T
-    if not basis or not np.isfinite(columns).all():
-        return False
-    closest = columns @ np.linalg.lstsq(columns, target.sketch, rcond=None)[0]
-    return distance(target, Vector(closest, 0)) <= tolerance
-
-
-def _add_counts(counts: dict[int, float], parts: Sequence[Part]) -> None:
-    for place, part in enumerate(parts):
-        if part.divisor is not None:
-            counts[place] = counts.get(place, 0) + float(part.divisor)
+    def _term(self, batch: Any, rows: int) -> Term:
+        """A `Joint` may couple samples in `combine`, but its `encode` must not."""
+        loss = self._job.loss
+        if not isinstance(loss, Joint):
+            return trained_term(named_terms(loss(batch)))
+        tensors = checked_rows(functions_of(loss)[0](batch), np.arange(rows))
+        self._row_shapes.add(tuple(tensor.shape[1:] for tensor in tensors))
+        if len(self._row_shapes) > 1:
+            raise InputError("`encode` returns rows of different shapes for different batches")
+        flat = [tensor.reshape(rows, -1) for tensor in tensors if tensor.is_floating_point()]
+        # Uneven weights, since the plain sum of a normalised row has no gradient.
+        first, *rest = (Sum(t * torch.arange(t.shape[1], device=t.device).cos()) for t in flat)
+        return sum(rest, cast(Term, first))
 
 
-def _live(parts: Sequence[Part]) -> list[tuple[int, Part]]:
-    return [
-        (n, part)
-        for n, part in enumerate(parts)
-        if part.total.requires_grad and not part.divides_by_zero
-    ]
-
-
-def _same(saved: Tensor) -> Tensor:
-    return saved
+def _host_generators() -> tuple[int, ...]:
+    _, words, position, *_ = np.random.get_state()
+    return hash(random.getstate()[1]), hash(np.asarray(words).tobytes()), int(position)

@@ -1,0 +1,159 @@
+"""Checks the user's side of the promise: that a sample's loss ignores its micro-batch.
+
+A few samples of the step are computed whole and in pieces, with the noise held still. Every rank
+does the same work, as FSDP needs, and takes rank 0's verdict.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from samestep.data.planned import PlannedStep
+from samestep.distributed.communicator import Communicator
+from samestep.engine.audit.cuts import NO_GRADIENT, compare_cuts
+from samestep.engine.audit.effects import Effects, find_effects, find_own_generator
+from samestep.engine.audit.probe import Probe, Trial
+from samestep.engine.audit.samples import Rows, Samples
+from samestep.engine.audit.state import State
+from samestep.engine.external_parameters import ExternalParameters
+from samestep.engine.findings import BATCH_NORM, Finding, Findings, undecided
+from samestep.engine.job import Job
+from samestep.engine.side_effects import SideEffects
+from samestep.errors import code_of, definition_of, is_out_of_memory
+from samestep.losses.matching import Key
+from samestep.losses.terms import Joint, functions_of
+from samestep.modules.wrappers import Modules, plain_name
+from samestep.rng.generators import preserved
+
+_MOST_AUDITS, _MOST_RETRIES, _CHOICES_IN_A_STEP = 8, 3, 3
+
+
+class _Verdict(NamedTuple):
+    effects: Effects
+    findings: list[Finding]
+    keys: set[Key]
+
+
+class Auditor:
+    """Audits each loss function once, and again when it gains a term."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        findings: Findings,
+        side_effects: SideEffects,
+        external: ExternalParameters,
+    ) -> None:
+        self._comm = comm
+        self._findings = findings
+        self._side_effects = side_effects
+        self._external = external
+        self._seen: dict[Any, set[Key]] = {}
+        """The parts that each audited function has had."""
+        self._due: set[Any] = set()
+        self._audits = self._retries = self._choices = 0
+
+    def audit_if_due(self, job: Job, *, bitwise: bool) -> None:
+        step, code = job.step, code_of(_function(job))
+        if (code in self._seen and code not in self._due) or self._audits == _MOST_AUDITS:
+            return
+        assert isinstance(step, PlannedStep)
+        if len(step.samples()) < 2:
+            self._findings.provisional = undecided("a step has one sample")
+            return
+        for _ in range(_CHOICES_IN_A_STEP):
+            with preserved(), step.auditing():
+                own = self._audit(job, step, bitwise)
+            effects, findings, keys = self._comm.exchange(f"the audit of {step.label}", own)[0]
+            self._choices += 1
+            if NO_GRADIENT not in findings:
+                break
+        self._audits += 1
+        self._seen.setdefault(code, set()).update(keys)
+        self._due.discard(code)
+        self._side_effects.learn(job.modules, effects.lines, effects.caches)
+        is_last = self._retries == _MOST_RETRIES or step.number == step.feed.plan.steps
+        for finding in effects.findings + findings:
+            if finding == NO_GRADIENT and not is_last:
+                self._findings.provisional = finding
+                self._retries += 1
+                self._due.add(code)
+            else:
+                self._findings.add(finding)
+
+    def has_missed(self, job: Job, keys: Collection[Key]) -> bool:
+        """Whether a real pass had a term that the audit has not met, and is to audit now."""
+        code = code_of(_function(job))
+        seen = self._seen.get(code)
+        if not seen or seen.issuperset(keys) or isinstance(job.loss, Joint) or not job.step.is_cut:
+            return False
+        seen.update(keys)
+        self._due.add(code)
+        return self._audits < _MOST_AUDITS
+
+    def _audit(self, job: Job, step: PlannedStep, bitwise: bool) -> _Verdict:
+        function = _function(job)
+        state = State(job, function, step.feed.source, self._side_effects.writes(job.modules))
+        effects, findings = Effects([], {}, set()), _batch_norm(state.modules, step, bitwise)
+        if any(layer.running_mean is None for layer in state.modules.of_type(_BatchNorm)):
+            return _Verdict(effects, findings, set())  # It has no statistics to be audited with.
+        try:
+            with state.prepared():
+                samples = Samples(step, self._choices)
+                probe = Probe(self._comm, job, step, samples, state, self._external)
+                rows, definition = _first_pass(probe), definition_of(function)
+                effects = find_effects(probe, rows, definition)
+                findings += find_own_generator(probe, rows)
+                findings += compare_cuts(probe, rows, definition)
+            return _Verdict(effects, findings, probe.keys)
+        except Exception as error:
+            if is_out_of_memory(error) and job.modules.sharded and self._comm.size > 1:
+                error.add_note("The audit ran out of memory under FSDP. Pass `audit=False`.")
+                raise
+            reason = f"{type(error).__name__}: {str(error).strip()[:200]}"
+            return _Verdict(effects, [*findings, undecided(reason)], set())
+
+
+def _function(job: Job) -> Any:
+    return functions_of(job.loss)[0] if isinstance(job.loss, Joint) else job.loss
+
+
+def _first_pass(probe: Probe) -> Rows:
+    """Find samples that go together. Autocast would blur the comparison, but some need it."""
+    choices = probe.samples.choices()
+    *earlier, last = [(rows, autocast) for rows in choices for autocast in (False, True)]
+    for rows, probe.uses_autocast in earlier:
+        try:
+            probe.measure(rows, Trial())
+            return rows
+        except Exception as error:
+            if is_out_of_memory(error) and probe.state.modules.sharded:
+                raise
+    rows, probe.uses_autocast = last
+    probe.measure(rows, Trial())
+    return rows
+
+
+def _batch_norm(modules: Modules, step: PlannedStep, bitwise: bool) -> list[Finding]:
+    layers = {
+        module: plain_name(root, name) or type(module).__name__
+        for root in reversed(modules.roots)
+        for name, module in root.named_modules()
+        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+    }
+    has_one_each = max(map(len, step.feed.step(step.number).shares)) == 1
+    if not layers or (has_one_each and all(isinstance(each, nn.SyncBatchNorm) for each in layers)):
+        return []
+    fix = (
+        "keep the micro-batch limits as they are: the number of processes does not matter"
+        if bitwise
+        else "fix the micro-batches with `Run(..., bitwise=True)`, so that all process counts agree"
+    )
+    message = (
+        f"the BatchNorm layer `{next(iter(layers.values()))}` ({len(layers)} in all) takes its "
+        "statistics from each, so the run depends on the layout. Use GroupNorm or LayerNorm, or "
+        f"put it in eval mode; or {fix}."
+    )
+    return [Finding(BATCH_NORM, message)]

@@ -1,0 +1,82 @@
+"""A few of a step's samples, which the audit collates in any combination."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from samestep.arguments import Integers
+from samestep.data.batches import copied, leaves_in, stack
+from samestep.data.feed import CutStep, portable
+from samestep.data.planned import PlannedStep
+from samestep.data.prefetch import Prefetcher
+from samestep.data.source import Request, Source
+
+_MOST_ROWS, _CANDIDATES = 6, 12
+
+Rows = tuple[int, ...]
+
+
+class _ReadTwice(Source):
+    def load(self, request: Request) -> tuple[Any, Any]:
+        return copied(self.samples(request)), self.samples(request)
+
+
+class Samples:
+    """They are numbered from the smallest. Each `attempt` takes others, if the step has them."""
+
+    def __init__(self, step: PlannedStep, attempt: int) -> None:
+        feed = step.feed
+        self._step, self._cut = step, feed.step(step.number)
+        self.limit, self._positions = _candidates(self._cut, attempt)
+        """How many rows a real micro-batch has."""
+        request = portable(self._cut.request(self._positions, feed.plan.seed))
+        source = _ReadTwice(feed.source.dataset, None)
+        # In a worker if the run has any, since a dataset may open files that must not fork.
+        with closing(Prefetcher(source, [(0, request)], min(feed.workers, 1), False)) as loader:
+            self._readings = next(loader)[1]
+        first, count = self._readings[0], len(self._positions)
+        self._are_apart = isinstance(first, list) and len(first) == count
+        self._shapes = [_shape(each) for each in first] if self._are_apart else [()] * count
+        self._by_size = sorted(range(count), key=lambda row: sum(map(sum, self._shapes[row])))
+
+    def choices(self) -> list[Rows]:
+        """Samples as unlike as can be, then two small ones of a shape, for when those fail."""
+        order = self._by_size
+        places = np.linspace(0, len(order) - 1, min(len(order), max(self.limit, 2), _MOST_ROWS))
+        pairs = ((a, b) for a in order for b in order if a < b and self.are_alike((a, b)))
+        return [tuple(order[int(place)] for place in places), next(pairs, (order[0], order[0]))]
+
+    def are_alike(self, rows: Sequence[int]) -> bool:
+        """Whether they have one shape, and so need no padding."""
+        return len({self._shapes[row] for row in rows}) == 1
+
+    def collated(self, rows: Rows, reading: int = 0) -> Any:
+        source = self._step.feed.source
+        if self._are_apart:
+            samples = [copied(self._readings[reading][row]) for row in rows]
+        else:  # `__getitems__` gives a batch.
+            samples = source.samples(self._cut.request(self._positions[list(rows)], 0))
+        return (source.collate or stack)(samples)
+
+
+def _candidates(step: CutStep, attempt: int) -> tuple[int, Integers]:
+    pieces = [piece.positions for share in step.shares for piece in share]
+    piece = next((p for p in pieces if len(p) > 2), max(pieces, key=len))
+    positions, lengths = np.arange(len(step.samples.indices)), step.samples.lengths
+    if lengths is not None:
+        # No longer than a real micro-batch's; or, if that has one row, the shorter half.
+        longest = lengths[piece].max() if len(piece) > 1 else np.sort(lengths)[len(lengths) // 2]
+        positions = positions[lengths <= longest]
+    # The most unlike of the same candidates would be the same samples again.
+    wanted = min(max(len(piece), 2), _MOST_ROWS) if attempt else _CANDIDATES
+    return len(piece), np.random.default_rng(attempt).permutation(positions)[:wanted]
+
+
+def _shape(sample: Any) -> tuple[tuple[int, ...], ...]:
+    """A list of numbers counts by its length, and so does a text."""
+    return tuple(
+        (len(leaf),) if isinstance(leaf, str | bytes) else tuple(getattr(leaf, "shape", ())) or (1,)
+        for leaf in leaves_in(sample)
+    )

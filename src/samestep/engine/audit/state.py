@@ -1,0 +1,138 @@
+"""All that the audit's passes may change, so that each starts afresh and none leaves a trace."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from samestep.data.source import Source
+from samestep.engine.audit.operations import Journal, memory_of
+from samestep.engine.audit.variables import Variables
+from samestep.engine.job import Job
+from samestep.modules.attributes import Attributes, is_plain, is_users
+from samestep.modules.snapshot import Snapshot
+from samestep.modules.wrappers import Modules
+from samestep.modules.writes import Writes
+
+_LARGEST_FILL = 0.04
+
+
+class Change(NamedTuple):
+    """Something that a pass has changed. Its value is `store[key]`."""
+
+    name: str
+    store: Any
+    key: Any
+    line: str | None = None
+    place: int | None = None
+    """Among the modules' parameters and buffers."""
+
+    @property
+    def value(self) -> Any:
+        return self.store.get(self.key)
+
+
+class State:
+    def __init__(self, job: Job, function: Any, source: Source, writes: Writes) -> None:
+        self.writes = writes
+        self._job = job
+        self._variables = Variables([*_methods_and_hooks(job.modules), source.collate, function])
+        named = [v for v in vars(self._variables.mirror).values() if isinstance(v, nn.Module)]
+        self.modules = Modules([*job.modules.roots, *named])
+        others = [each for each in (source.dataset, source.collate) if hasattr(each, "__dict__")]
+        self._others = Attributes([self._variables.mirror, *others])
+        self._bound = [(slot.tensor, slot.tensor.detach()) for slot in writes.slots]
+        self._places = {memory_of(alias): n for n, (_, alias) in enumerate(self._bound)}
+        self.journal = Journal(self._places if self.modules.sharded else None)
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Set the modules up for the audit, and put everything back afterwards."""
+        with ExitStack() as undo:
+            if "torch._dynamo" in sys.modules:
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            for module in self.modules.sharded:
+                module.set_requires_gradient_sync(True, recurse=False)
+            for layer in self.modules.of_type(_BatchNorm):
+                undo.callback(setattr, layer, "training", layer.training)
+                layer.training = False
+            # Layers that start at zero, as LoRA's do, would hide what lies behind them.
+            for zeros in (p.data for p in self._job.parameters if is_plain(p) and not p.any()):
+                undo.callback(zeros.copy_, zeros.clone())
+                zeros.copy_(_LARGEST_FILL * torch.rand(zeros.shape, generator=torch.Generator()))
+            snapshot = Snapshot(self.modules, self._job.owners, thorough=True)
+            self._snapshot = undo.enter_context(snapshot)
+            undo.callback(self.restore)
+            yield
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        """Wraps a pass, which goes on from the present state."""
+        self._snapshot.buffers.restart_power_iterations()
+        self._variables.write()
+        try:
+            yield
+        finally:
+            self._variables.read()
+            self.modules.reshard()
+
+    def restore(self) -> None:
+        for tensor, alias in self._bound:
+            if tensor.data_ptr() != alias.data_ptr():
+                tensor.data = alias
+        self.journal.restore()
+        self._snapshot.restore()
+        self._others.restore()
+        self._variables.write()
+
+    def has_drawn(self) -> bool:
+        """Whether a generator object has been used."""
+        return self._snapshot.attributes.has_drawn() or self._others.has_drawn()
+
+    def changes(self) -> list[Change]:
+        """Since the last `restore`."""
+        found, lines = [], dict[int, str | None]()
+        for tensor, _, line in self.journal.writes.values():
+            if (place := self._places.get(memory_of(tensor))) is None:
+                found.append(Change("a tensor", {0: tensor}, 0, line))
+            else:
+                lines[place] = line
+        for n, (slot, (_, alias)) in enumerate(zip(self.writes.slots, self._bound, strict=True)):
+            now = slot.store.get(slot.key)
+            if n in lines or (now is not None and now.data_ptr() != alias.data_ptr()):
+                found.append(Change(self.writes.describe(n), slot.store, slot.key, lines.get(n), n))
+        for attributes in (self._snapshot.attributes, self._others):
+            found += [Change(_named(n), store, key) for n, store, key, _ in attributes.replaced()]
+            found += [Change(_named(name), {0: array}, 0) for name, array in attributes.rewritten()]
+            found += [Change(_named(name), {}, None) for name in attributes.refilled()]
+        return found
+
+    def set(self, change: Change, value: Tensor) -> None:
+        """Give something another value, until the next `restore`."""
+        old = change.value
+        if isinstance(old, Tensor) and (change.line or change.place is not None):
+            self.journal.note_write(old)
+            old.data.copy_(value)
+        elif isinstance(old, Tensor):
+            change.store[change.key] = value.to(old)
+        elif isinstance(old, np.ndarray):
+            old[...] = value.numpy()
+        else:
+            change.store[change.key] = type(old)(value.item())
+
+
+def _named(attribute: str) -> str:
+    return f"`{attribute.removeprefix('SimpleNamespace.')}`"
+
+
+def _methods_and_hooks(modules: Modules) -> Iterator[Any]:
+    for kind in filter(is_users, {base for each in modules.custom for base in type(each).__mro__}):
+        yield from filter(inspect.isfunction, vars(kind).values())
+    for module in modules.custom:
+        yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())

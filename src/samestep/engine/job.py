@@ -1,0 +1,79 @@
+"""What one gradient is computed from."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+
+from samestep.data.step_input import StepInput
+from samestep.engine.gradients import Gradients
+from samestep.engine.passes import Counts
+from samestep.errors import InputError
+from samestep.losses.terms import Joint, Loss, functions_of, require_loss
+from samestep.modules.attributes import is_users_object
+from samestep.modules.wrappers import Modules
+
+
+class Job:
+    gradients: Gradients
+    """Those of the latest pass."""
+
+    def __init__(
+        self,
+        step: StepInput,
+        loss: Loss,
+        modules: Modules,
+        parameters: Sequence[Tensor],
+        autocast: Callable[[], AbstractContextManager[Any]],
+        counts: Counts | None = None,
+        owners: Sequence[Any] = (),
+    ) -> None:
+        require_loss(loss)
+        if counts is not None and (isinstance(loss, Joint) or not callable(counts)):
+            raise InputError(
+                "`counts` is a function of a batch, and goes only with a loss of `Mean`s."
+            )
+        self.step = step
+        self.loss = loss
+        self.modules = modules
+        self.autocast = autocast
+        self.counts = counts
+        self.owners = [*owners, *_object_behind(loss)]
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        """Those that get the gradient, in the same order on every rank."""
+        self.frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        """Those that join them, should the loss unfreeze them."""
+
+    @property
+    def title(self) -> str:
+        """Opens a message about this job."""
+        return self.step.label[0].upper() + self.step.label[1:]
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return not self.modules.sharded and all(each.is_cpu for each in self.parameters)
+
+    def untrained(self) -> list[Tensor]:
+        """The modules' other parameters that a backward pass may reach."""
+        own = set(map(id, self.parameters))
+        return [p for p in self.modules.parameters() if id(p) not in own and p.requires_grad]
+
+    def clear_gradients(self) -> None:
+        """A frozen parameter loses its last gradient too, which an optimizer would apply again."""
+        for parameter in self.parameters + self.frozen:
+            parameter.grad = None
+
+    def unfrozen(self) -> list[int]:
+        return [index for index, parameter in enumerate(self.frozen) if parameter.requires_grad]
+
+    def unfreeze(self, indices: Collection[int]) -> None:
+        self.parameters += [self.frozen[index].requires_grad_() for index in sorted(indices)]
+        self.frozen = [p for index, p in enumerate(self.frozen) if index not in indices]
+
+
+def _object_behind(loss: Loss) -> list[Any]:
+    """A loss may be an object that keeps state, or a method of one."""
+    function = functions_of(loss)[0] if isinstance(loss, Joint) else loss
+    owner = getattr(function, "__self__", function)
+    return [owner] if is_users_object(owner) else []

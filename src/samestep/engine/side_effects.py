@@ -1,0 +1,149 @@
+"""Keeps what a pass writes to from following the cut, and the ranks from drifting apart."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from samestep.data.step_input import MicroBatch
+from samestep.distributed.communicator import Communicator
+from samestep.engine.findings import SIDE_EFFECT, Findings, side_effect
+from samestep.engine.job import Job
+from samestep.errors import InputError, definition_of, raised_on_all_ranks
+from samestep.modules.snapshot import Snapshot
+from samestep.modules.wrappers import Modules
+from samestep.modules.writes import KnownWrites, Writes, fingerprint, names_in, ranks_agree
+
+_NOTHING_TO_UNDO = nullcontext()
+
+
+class _Report(NamedTuple):
+    calls: int
+    buffer_shapes: int
+    moving: dict[int, bool]
+    """The places written to, and for each whether it went on changing."""
+    repeated: list[int]
+
+
+class SideEffects:
+    def __init__(self, comm: Communicator, findings: Findings, *, bitwise: bool) -> None:
+        self._comm = comm
+        self._findings = findings
+        self._bitwise = bitwise
+        self._known = KnownWrites()
+        self._writes: Writes | None = None
+        self._calls = 0
+
+    def writes(self, modules: Modules) -> Writes:
+        if self._writes is None or self._writes.modules is not modules:
+            if self._known.modules != len(modules.all):
+                self._known = self._known.renamed(modules, names_in(modules))
+            self._writes = Writes(modules, self._known, bitwise=self._bitwise)
+        return self._writes
+
+    def learn(self, modules: Modules, lines: Mapping[int, str | None], caches: set[int]) -> None:
+        """Take in what the audit saw written, so that a first repeated pass can undo it."""
+        known = self.writes(modules).known
+        known.written.update(lines)
+        known.caches.update(caches)
+        known.lines.update({place: line for place, line in lines.items() if line})
+
+    def release(self) -> None:
+        """Let go of the modules, but remember what they write to."""
+        self._writes = None
+
+    def compare_ranks(self, job: Job, *, is_first: bool) -> None:
+        """Raise if their weights differ, and take in tensors that all of them have gained."""
+        names, is_alone = names_in(job.modules), self._comm.size == 1
+        own = [] if is_alone else fingerprint(job.parameters + job.frozen), names
+        prints, lists = zip(
+            *self._comm.exchange(f"the start of {job.step.label}", own), strict=True
+        )
+        if names != self._known.names and all(each == names for each in lists):
+            self._known, self._writes = self._known.renamed(job.modules, names), None
+        first, *others = prints
+        for rank, other in enumerate(others, 1):
+            if len(first) == len(other) and not ranks_agree(first, other):
+                fix = (
+                    "Seed all ranks alike before making it, or wrap it in DDP."
+                    if is_first
+                    else "They began alike, so the optimizer or the loop changes them differently "
+                    "on each rank. Draw its noise alike on all, and change weights on every rank."
+                )
+                raise raised_on_all_ranks(
+                    InputError(
+                        f"{job.title}: rank {rank}'s weights differ from rank 0's, so their "
+                        f"gradients do not belong to one model. {fix}"
+                    )
+                )
+
+    def begin_step(self, job: Job, *, thorough: bool) -> Snapshot:
+        """All that the step's passes may change."""
+        self._may_repeat = thorough
+        self._tensors = self.writes(job.modules).begin_step(thorough=thorough)
+        return Snapshot(job.modules, job.owners, self._tensors, thorough=thorough)
+
+    def begin_pass(self) -> None:
+        assert self._writes is not None
+        self._calls = 0
+        self._writes.begin_pass()
+
+    def watching(self, job: Job, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
+        """Wraps a micro-batch's forward and backward pass."""
+        assert self._writes is not None
+        if micro_batch.is_filler:
+            return Snapshot(job.modules, job.owners, self._tensors).undoing()
+        self._calls += 1
+        if self._calls == 2:
+            self._writes.after_first_micro_batch()
+        return _NOTHING_TO_UNDO
+
+    def report(self, start: Snapshot) -> _Report:
+        assert self._writes is not None
+        moving = self._writes.end_pass()
+        repeated = [n for n, moves in moving.items() if moves and self._writes.is_repeated(n)]
+        shapes = start.buffers.shapes() if self._comm.size > 1 else 0
+        return _Report(self._calls, shapes, moving, repeated)
+
+    def should_repeat(self, job: Job, reports: Sequence[_Report]) -> bool:
+        """With one micro-batch on each rank, only a repeat shows whether a write adds up."""
+        is_open = self._bitwise or SIDE_EFFECT not in self._findings.accept
+        is_single = job.step.is_cut and all(report.calls < 2 for report in reports)
+        if not (self._may_repeat and is_open and is_single and any(r.moving for r in reports)):
+            return False
+        self._may_repeat = False
+        self.writes(job.modules).compare_next_pass()
+        return True
+
+    def settle(self, job: Job, start: Snapshot, reports: Sequence[_Report]) -> None:
+        """Make buffers and written tensors equal on all ranks, or stop if they follow the cut."""
+        assert self._writes is not None
+        writes, comm = self._writes, self._comm
+        ran = [rank for rank, report in enumerate(reports) if report.calls] or [0]
+        moving = [n for report in reports for n, moves in report.moving.items() if moves]
+        if places := sorted({n for report in reports for n in report.moving}):
+            moving += writes.share(comm, places, ran)
+        same_shapes = len({report.buffer_shapes for report in reports}) == 1
+        start.buffers.share(comm, ran[0], same_shapes=same_shapes)
+        if not moving:
+            return
+        name = writes.describe(moving[0])
+        line = self._known.lines.get(moving[0]) or definition_of(writes.slots[moving[0]].module)
+        problem = None
+        if job.step.is_cut and self._bitwise:
+            problem = (
+                f"the forward pass has a side effect ({line}): it changes {name}, so each "
+                "micro-batch depends on those before it on its rank. Make that change between "
+                "steps, or use `bitwise=False`."
+            )
+        elif job.step.is_cut:
+            self._findings.add(side_effect(name, line))
+            self._findings.stop_on_fault(job.title)
+        elif (
+            any(report.repeated for report in reports) and SIDE_EFFECT not in self._findings.accept
+        ):
+            problem = (
+                f"the forward pass had to be repeated, and so changed {name} twice ({line}). Make "
+                "that change between steps."
+            )
+        if problem:
+            raise raised_on_all_ranks(InputError(f"{job.title}: {problem}"))

@@ -1,0 +1,383 @@
+"""One step, from top to bottom. `Run`, `backward`, `evaluate` and the adapters all come here."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from samestep.data.step_input import StepInput
+from samestep.distributed.communicator import Communicator
+from samestep.engine.attempt import Attempt, Expectations, Outcome, Stage, correction, next_attempt
+from samestep.engine.audit.auditor import Auditor
+from samestep.engine.external_parameters import ExternalParameters
+from samestep.engine.findings import Findings
+from samestep.engine.gradients import Gradients
+from samestep.engine.job import Job
+from samestep.engine.joint import Encoding, SendingBack, combined
+from samestep.engine.loss_scale import LossScale, ScalerScale
+from samestep.engine.passes import (
+    Counting,
+    Counts,
+    Declaring,
+    Evaluating,
+    Pass,
+    Training,
+    require_denominators,
+)
+from samestep.engine.side_effects import SideEffects
+from samestep.engine.step_gradient import StepGradient, explain_no_update
+from samestep.errors import InputError, is_out_of_memory, raised_on_all_ranks, warn
+from samestep.losses.terms import Joint, Loss, require_loss
+from samestep.losses.totals import Result, TermRecorder, Totals
+from samestep.modules.collectives import NoCollectives
+from samestep.modules.shard_order import same_shards
+from samestep.modules.snapshot import Snapshot
+from samestep.modules.wrappers import Modules
+
+_COMBINE_ORDINAL = -1
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others at the end of a pass."""
+
+    out_of_memory: int | None
+    work: Any
+    usage: Any
+    side_effects: Any
+    parameters: int
+    unfrozen: list[int]
+
+
+@dataclass(kw_only=True)
+class Settings:
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    on_nonfinite: Literal["raise", "skip", "keep"] | str = "raise"
+    """With "keep", such a gradient is left for the caller to judge."""
+    bitwise: bool = False
+    audits: bool = False
+    audits_uncut: bool = False
+    """Whether to audit also while no step is cut, only to record the outcome."""
+    accept: Collection[str] = ()
+    searches_every_step: bool = False
+    """Whether to look for parameters outside the modules always, and not only now and then."""
+
+
+class StepEngine:
+    """One for each learner, fit or evaluation. Every rank must make the same calls."""
+
+    def __init__(
+        self, comm: Communicator, settings: Settings, expected: Expectations | None = None
+    ) -> None:
+        self._comm = comm
+        self._settings = settings
+        self._expected = expected or Expectations()
+        self.findings = Findings(settings.accept, is_main=comm.rank == 0)
+        self.external = ExternalParameters()
+        self.side_effects = SideEffects(comm, self.findings, bitwise=settings.bitwise)
+        self._auditor = Auditor(comm, self.findings, self.side_effects, self.external)
+        self.steps = 0
+        """How many gradients it has begun."""
+
+    def gradient(
+        self,
+        step: StepInput,
+        loss: Loss,
+        modules: Modules,
+        parameters: Sequence[Tensor],
+        *,
+        counts: Counts | None = None,
+        loss_scale: LossScale | ScalerScale | None = None,
+        clip_norm: float | None = None,
+        owners: Sequence[Any] = (),
+        is_trial: bool = False,
+    ) -> StepGradient:
+        """Leave the whole step's gradient in `.grad`, or None if no update is to be made.
+
+        `modules` are all that the loss may run, and `owners` other objects that it may change. A
+        line search's trial may be infinite. The caller steps the optimizer.
+        """
+        job = Job(step, loss, modules, parameters, self._settings.autocast, counts, owners)
+        with self._transaction(job) as start:
+            attempt = self._first_attempt(job, loss_scale)
+            while retry := next_attempt(attempt, outcome := self._run(job, attempt, start)):
+                job.clear_gradients()
+                start.restore()
+                if outcome.is_void:
+                    self._audit(job)
+                attempt = retry
+            gradient = self._finish(job, attempt, outcome, loss_scale, clip_norm)
+            keeps = is_trial or self._settings.on_nonfinite == "keep"
+            if gradient.is_empty or not (gradient.applies or keeps):
+                job.clear_gradients()
+                start.restore()
+                if not keeps:
+                    skips = self._settings.on_nonfinite == "skip"
+                    explain_no_update(job, gradient, skips=skips, warns=self._comm.rank == 0)
+        step.end()
+        return gradient
+
+    def evaluate(self, groups: Iterable[StepInput], fn: Loss, modules: Modules) -> Result:
+        """The terms of `fn` over all groups. A `Joint` combines the rows of each."""
+        require_loss(fn)
+        comm, recorder, label = self._comm, TermRecorder(), ""
+        with modules.unsynced(), torch.no_grad():
+            for group in groups:
+                job, label = Job(group, fn, modules, [], self._settings.autocast), group.label
+                work = (
+                    Encoding(fn, comm, group.combine_key)
+                    if isinstance(fn, Joint)
+                    else Evaluating(fn)
+                )
+                start = self.side_effects.begin_step(job, thorough=not self.steps)
+                self.steps += 1
+                while (failed := self._visit(job, work, start, None)) is not None:
+                    group.shrink(failed)  # It goes on from there, with no word to other ranks.
+                own = work.report(), self.side_effects.report(start)
+                reports, side_effects = zip(*comm.exchange(label, own), strict=True)
+                self.side_effects.settle(job, start, side_effects)
+                found = work.conclude(list(reports))
+                if not isinstance(fn, Joint):
+                    return cast(Totals, found).result()
+                rows = found._replace(tensors=[each.to(modules.device) for each in found.tensors])
+                with job.autocast():
+                    combined(fn, rows, comm, recorder)
+        return Totals(comm.exchange(f"the end of {label}", recorder.read()[0])).result()
+
+    @contextmanager
+    def _transaction(self, job: Job) -> Iterator[Snapshot]:
+        """Audit, and save what the passes may change. An error undoes them."""
+        self.steps += 1
+        thorough = self._is_thorough
+        searches = (thorough or self._settings.searches_every_step) and not job.modules.sharded
+        others = {p: p.grad for p in job.untrained()}
+        start = None
+        try:
+            self.external.begin([*job.parameters, *job.frozen, *others] if searches else None)
+            for parameter in others:
+                parameter.grad = None
+            job.clear_gradients()
+            with self._comm.together(), job.modules.unsynced(), torch.set_grad_enabled(True):
+                if thorough:
+                    self.side_effects.compare_ranks(job, is_first=self.steps == 1)
+                self._audit(job)
+                with self.side_effects.begin_step(job, thorough=thorough) as start:
+                    yield start
+        except BaseException:
+            job.clear_gradients()
+            if start is not None:
+                start.restore()
+            raise
+        finally:
+            self.external.end()
+            for parameter, gradient in others.items():
+                parameter.grad = gradient
+
+    def _audit(self, job: Job) -> None:
+        is_cut = job.step.is_cut
+        if self._settings.audits and (is_cut or self._settings.audits_uncut):
+            self._auditor.audit_if_due(job, bitwise=self._settings.bitwise)
+        if is_cut:
+            self.findings.stop_on_fault(job.title)
+
+    def _first_attempt(self, job: Job, scale: LossScale | ScalerScale | None) -> Attempt:
+        expected = self._expected
+        if isinstance(job.loss, Joint):
+            stage = Stage.ENCODE
+        elif job.counts is not None:
+            stage = Stage.DECLARE
+        else:
+            stage = Stage.COUNT if expected.several_denominators else Stage.TRAIN
+        return Attempt(
+            stage,
+            first_stage=stage,
+            guess=expected.guess(job.step.size),
+            loss_scale=scale.value if scale else None,
+            lowest_scale=scale.lowest if scale else math.inf,
+            is_float16=scale is not None or any(p.dtype == torch.float16 for p in job.parameters),
+            # The bits must not depend on what earlier steps showed.
+            waits_for_counts=expected.divides_by_zero or self._settings.bitwise,
+        )
+
+    def _run(self, job: Job, attempt: Attempt, start: Snapshot) -> Outcome:
+        """One pass over this rank's micro-batches, and the exchange that ends it."""
+        comm, work, trains = self._comm, self._pass_for(job, attempt), attempt.stage is Stage.TRAIN
+        job.gradients = gradients = Gradients(
+            comm,
+            job.modules,
+            job.parameters,
+            is_cut=job.step.is_cut,
+            bitwise=self._settings.bitwise,
+        )
+        if trains:
+            with gradients.reducer.collecting():
+                if isinstance(work, SendingBack):
+                    self._combine(job, work, attempt)
+                failed = self._visit(job, work, start, gradients)
+        else:
+            # Autograd stays on to count, for losses that use it, such as a gradient penalty. FSDP
+            # would then wait for a backward pass.
+            with torch.set_grad_enabled(attempt.stage is Stage.COUNT and not job.modules.sharded):
+                failed = self._visit(job, work, start, None)
+        # A GPU is waited for once, after the reduction; a CPU's numbers can ride along at once.
+        reads_early = not trains or job.is_on_cpu
+        own = _Report(
+            failed,
+            work.report() if reads_early else None,
+            gradients.reducer.report() if trains else None,
+            self.side_effects.report(start) if trains else None,
+            len(job.parameters),
+            job.unfrozen(),
+        )
+        reports = comm.exchange(job.step.label, own)
+        if self._has_changed(job, reports):
+            return Outcome(is_void=True)
+        if not trains:
+            return Outcome(found=work.conclude([report.work for report in reports]))
+
+        side_effects = [report.side_effects for report in reports]
+        if self.side_effects.should_repeat(job, side_effects):
+            self._repeat(job, work, start)
+            return Outcome(is_void=True)
+
+        gradients.reducer.reduce([report.usage for report in reports])
+        self.side_effects.settle(job, start, side_effects)
+        numbers, norms = work.recorder.read(*gradients.norms())
+        has_gradient = bool(norms)
+        if reads_early:
+            totals = Totals([report.work for report in reports])
+        else:
+            late = numbers, gradients.share_of_norm(norms)
+            answers = comm.exchange(f"{job.step.label} (its numbers)", late)
+            totals, norms = Totals([each for each, _ in answers]), [each for _, each in answers]
+        if "loss" not in totals.terms:
+            raise raised_on_all_ranks(
+                InputError("No rank passed a micro-batch. Pass at least one in all.")
+            )
+        if not has_gradient and not totals.terms["loss"].is_empty:
+            warn(
+                "The loss reached none of the parameters being trained, so nothing was learned. "
+                "Check for `detach()`, `no_grad`, or an optimizer made for another model."
+            )
+        is_void = self._auditor.has_missed(job, totals.terms["loss"].keys)
+        return Outcome(is_void, None, totals, math.hypot(*norms))
+
+    def _pass_for(self, job: Job, attempt: Attempt) -> Pass:
+        loss = job.loss
+        if isinstance(loss, Joint):
+            if attempt.stage is Stage.ENCODE:
+                return Encoding(loss, self._comm, job.step.combine_key)
+            checks = not self._expected.encode_repeats
+            return SendingBack(loss, attempt.known, job.modules.device, checks=checks)
+        if attempt.stage is Stage.DECLARE and job.counts is not None:
+            return Declaring(job.counts)
+        return Counting(loss) if attempt.stage is Stage.COUNT else Training(loss, attempt)
+
+    def _visit(
+        self, job: Job, work: Pass, start: Snapshot, gradients: Gradients | None
+    ) -> int | None:
+        """The loop over micro-batches. Returns the ordinal of one that ran out of memory."""
+        ordinal = None
+        self.side_effects.begin_pass()
+        try:
+            with NoCollectives(self._comm.size):
+                for micro_batch, batch in job.step.micro_batches():
+                    ordinal = micro_batch.ordinal
+                    start.buffers.restart_power_iterations()
+                    with self.side_effects.watching(job, micro_batch):
+                        if gradients:
+                            gradients.hide()
+                        with job.autocast(), self._forward_checks(job):
+                            roots = work.take(micro_batch, work.function(batch))
+                        if gradients and roots is not None:
+                            gradients.show()
+                            self.external.look(roots.tensors)
+                            if roots.tensors:
+                                torch.autograd.backward(roots.tensors, roots.gradients)
+                            gradients.take(ordinal)
+                    del roots, batch
+        except Exception as error:
+            if ordinal is None or not is_out_of_memory(error):
+                raise
+            if job.modules.in_lockstep:
+                error.add_note(
+                    "samestep cannot redo this micro-batch while other ranks wait inside FSDP or "
+                    "SyncBatchNorm. Set a smaller `micro_batch` or `micro_tokens`."
+                )
+                raise
+            return ordinal
+        return None
+
+    def _forward_checks(self, job: Job) -> AbstractContextManager[None]:
+        # Between hosts a meeting for each layer is too slow for every step.
+        is_cheap = self._comm.memory is not None or job.modules.device.type == "cpu"
+        if job.modules.sharded and self._comm.size > 1 and (is_cheap or self._is_thorough):
+            return same_shards(self._comm, job.modules)
+        return nullcontext()
+
+    @property
+    def _is_thorough(self) -> bool:
+        """The costly checks are made at the steps that are powers of two."""
+        return self.steps & (self.steps - 1) == 0
+
+    def _repeat(self, job: Job, work: Pass, start: Snapshot) -> None:
+        """A forward pass on top of the last, which stops the run if their writes add up."""
+        with torch.set_grad_enabled(not job.modules.sharded):
+            self._visit(job, Pass(work.function), start, None)
+        own = self.side_effects.report(start)
+        self.side_effects.settle(job, start, self._comm.exchange(job.step.label, own))
+
+    def _combine(self, job: Job, work: SendingBack, attempt: Attempt) -> None:
+        assert isinstance(job.loss, Joint)
+        with job.autocast(), NoCollectives(self._comm.size):
+            value = combined(job.loss, work.rows, self._comm, work.recorder)
+        if value.requires_grad:
+            # One that only `combine` uses keeps its gradient, which is whole on every rank.
+            for leaf in self.external.behind([value]):
+                leaf.grad = None
+            (value * (attempt.loss_scale or 1)).backward()
+        job.gradients.take_once(_COMBINE_ORDINAL)
+
+    def _has_changed(self, job: Job, reports: list[_Report]) -> bool:
+        """Cut smaller if a rank ran out of memory, or train what the loss has unfrozen."""
+        for report in reports:
+            if report.out_of_memory is not None:
+                job.step.shrink(report.out_of_memory)
+                return True
+        if len({report.parameters for report in reports}) > 1:
+            problem = "The ranks train different numbers of parameters."
+            raise raised_on_all_ranks(
+                InputError(f"{problem} Freeze and unfreeze the same ones on every rank.")
+            )
+        unfrozen = {index for report in reports for index in report.unfrozen}
+        if unfrozen:
+            job.unfreeze(unfrozen)  # Also on a rank with no samples, whose loss never ran.
+        return bool(unfrozen)
+
+    def _finish(
+        self,
+        job: Job,
+        attempt: Attempt,
+        outcome: Outcome,
+        scale: LossScale | ScalerScale | None,
+        clip_norm: float | None,
+    ) -> StepGradient:
+        """Check what was assumed, then scale and clip the sum."""
+        assert outcome.totals is not None
+        if attempt.known is not None and attempt.first_stage is not Stage.ENCODE:
+            require_denominators(job.title, attempt.known, outcome.loss)
+        self._expected.learn(attempt, outcome, job.step.size)
+        if job.step.is_cut:
+            self.findings.warn_once(job.title)
+        factor = correction(attempt, outcome)
+        gradient = StepGradient.of(outcome.totals, outcome.raw_norm * factor)
+        if clip_norm is not None:
+            factor *= min(1.0, clip_norm / (gradient.norm + 1e-6))  # As `clip_grad_norm_` does.
+        if scale and attempt.loss_scale:
+            factor *= attempt.loss_scale if scale.stays_in_gradient else 1
+            scale.settle(attempt.loss_scale, gradient.applies)
+        job.gradients.finish(factor)
+        return gradient

@@ -1,0 +1,53 @@
+"""A finished gradient, and what is said of one that makes no update."""
+
+import math
+from typing import NamedTuple, Self
+
+from samestep.engine.job import Job
+from samestep.errors import NonFiniteError, raised_on_all_ranks, warn
+from samestep.losses.totals import Totals
+
+_SAMPLES_NAMED = 32
+
+
+class StepGradient(NamedTuple):
+    totals: Totals
+    loss: float
+    norm: float
+    """Before clipping, and with no loss scale."""
+    is_empty: bool
+    """Whether the step held no target at all."""
+
+    @classmethod
+    def of(cls, totals: Totals, norm: float) -> Self:
+        loss = totals.terms["loss"]
+        is_empty = loss.is_empty
+        return cls(totals, loss.value, 0.0 if is_empty else norm, is_empty)
+
+    @property
+    def applies(self) -> bool:
+        """Whether an update can be made of it."""
+        return math.isfinite(self.loss) and math.isfinite(self.norm)
+
+
+def explain_no_update(job: Job, gradient: StepGradient, *, skips: bool, warns: bool) -> None:
+    """Raise for a step that is not finite, unless it is to be skipped; otherwise warn."""
+    if gradient.is_empty:
+        message = f"{job.title} has no targets at all (its count is 0), so it makes no update."
+    else:
+        message = f"{job.title}: the loss is {gradient.loss}."
+        if math.isfinite(gradient.loss):
+            message = (
+                f"{job.title}: the gradient is not finite, though the loss is. A NaN or infinity "
+                "among values that `where` masks still reaches the gradient; replace such inputs."
+            )
+        samples = job.step.samples()
+        more = f" and {len(samples) - _SAMPLES_NAMED} more" * (len(samples) > _SAMPLES_NAMED)
+        message += (
+            f" The step's samples are {samples[:_SAMPLES_NAMED]}{more}. No weight was changed."
+        )
+        if not skips:
+            fix = 'Mend the cause, or pass `on_nonfinite="skip"` to skip such steps.'
+            raise raised_on_all_ranks(NonFiniteError(f"{message} {fix}"))
+    if warns:
+        warn(message)

@@ -1,0 +1,48 @@
+"""The key of each kind of noise. Checkpoints resume into these, so their values never change."""
+
+from samestep.arguments import Integers
+from samestep.rng.keys import Keys, Purpose, key, keys
+
+
+def samples(seed: int, epoch: int, places: Integers) -> Keys:
+    """What the dataset draws for the samples at these places of an epoch."""
+    return keys(key(seed, Purpose.SAMPLE, epoch), places)
+
+
+def collate(seed: int, step: int, position: int) -> int:
+    """`position` is that of the micro-batch's first sample in the step."""
+    return key(seed, Purpose.COLLATE, step, position)
+
+
+def model(seed: int, step: int, position: int, update: int) -> int:
+    return key(seed, Purpose.MODEL, step, position, update)
+
+
+def combine(seed: int, *counters: int) -> int:
+    return key(seed, Purpose.COMBINE, *counters)
+
+
+def body(seed: int, step: int, updates: int) -> int:
+    """What optimizers, hooks and the loop draw after a step's first `updates` gradients."""
+    return key(seed, Purpose.BODY, step, updates)
+
+
+def evaluation_samples(seed: int, indices: Integers) -> Keys:
+    return keys(key(seed, Purpose.EVALUATION, Purpose.SAMPLE), indices)
+
+
+def evaluation_collate(seed: int, index: int) -> int:
+    return key(seed, Purpose.EVALUATION, Purpose.COLLATE, index)
+
+
+def evaluation_model(seed: int, index: int) -> int:
+    return key(seed, Purpose.EVALUATION, Purpose.MODEL, index)
+
+
+def evaluation_combine(seed: int, index: int) -> int:
+    return key(seed, Purpose.EVALUATION, Purpose.COMBINE, index)
+
+
+def audit(trial: int) -> int:
+    """Nothing that the audit draws is kept, so the run's seed does not enter."""
+    return key(trial, Purpose.MODEL)
