@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import warnings
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 E = TypeVar("E", bound=BaseException)
@@ -82,6 +82,8 @@ def users_line() -> str:
 
 def code_of(function: Any) -> CodeType | None:
     """What runs when a function, a partial, a module or another object is called."""
+    if type(function) is FunctionType and not vars(function):
+        return function.__code__
     function = getattr(function, "func", function)
     function = inspect.unwrap(getattr(function, "forward", function))
     found = function if hasattr(function, "__code__") else type(function).__call__

@@ -1,4 +1,4 @@
-"""Clipping and the hooks around it see the whole step. The reference is Lightning."""
+"""The engine clips in Lightning's place only where nobody can tell. The reference is Lightning."""
 
 import lightning as L
 import pytest
@@ -155,6 +155,17 @@ def test_clipping_is_lightnings(case):
     assert_close(ours.state_dict(), stock.state_dict())
 
 
+def test_a_hook_that_a_class_gains_after_a_fit_is_seen():
+    class Late(Plain):
+        pass
+
+    fit(Late(), 4, SameStepStrategy(batch_size=6))
+    Late.on_after_backward = meddle
+    fit(ours := Late(), 4, SameStepStrategy(batch_size=6))
+    fit(stock := Late(), 6, "auto")
+    assert_close(ours.state_dict(), stock.state_dict())
+
+
 def test_a_parameter_made_in_the_step_is_refused():
     class Grows(Plain):
         def training_step(self, batch):
@@ -163,3 +174,11 @@ def test_a_parameter_made_in_the_step_is_refused():
 
     with pytest.raises(InputError, match="Make them in a hook"):
         fit(Grows(), 4, SameStepStrategy(batch_size=6))
+
+
+def test_the_norm_is_computed_once_a_step_and_lightning_is_left_as_it_was():
+    with torch.profiler.profile() as profile:
+        trainer = fit(Plain(), 4, SameStepStrategy(batch_size=6))
+    assert [event.name for event in profile.events()].count("aten::_foreach_norm") == 6
+    assert "clip_grad_by_norm" not in vars(trainer.precision_plugin)
+    assert "run" not in vars(trainer.fit_loop)

@@ -10,7 +10,9 @@ from transformers import Seq2SeqTrainer, Trainer
 from samestep.transformers import SameStepTrainer, compat
 
 OVERRIDDEN = {
+    "_clip_grad_norm",
     "_evaluate",
+    "_get_grad_norm",
     "_get_num_items_in_batch",
     "_init_training_state",
     "_load_optimizer_and_scheduler",

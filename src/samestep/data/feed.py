@@ -42,6 +42,7 @@ class CutStep:
         self.samples = samples
         self.shares = cut(len(samples.indices), samples.lengths, layout)
         self.calls = calls_of(self.shares, rank, in_lockstep)
+        self.is_cut = sum(map(len, self.shares)) > 1
 
     @cached_property
     def _sample_keys(self) -> Keys:
@@ -84,6 +85,9 @@ class Feed:
         self._prefetcher: Prefetcher | None = None
         self._next = (0, 0)
         self._has_warned = False
+        # The default `collate` makes new tensors, which nothing else holds.
+        is_on_cpu = device.type == "cpu" and not torch.cuda.is_initialized()
+        self._gives_away = source.collate is None and not workers and is_on_cpu
         self._watch: Watch | None = None
         self._watched: StepSamples | None = None
         self._restarts_in_a_row = 0
@@ -102,6 +106,15 @@ class Feed:
         """Forget this step and those before it."""
         self._cuts = {n: step for n, step in self._cuts.items() if n > number}
         self._batches = {tag: batch for tag, batch in self._batches.items() if tag[0] > number}
+
+    def on_device(self, number: int, index: int) -> Any:
+        """A call's batch, which the loss may change: asking again gives it as it was."""
+        if self._gives_away and (number, index) <= self._next:
+            self._gives_away = False  # This run needs batches twice, and copying beats loading.
+        batch = self.batch(number, index)
+        if not self._gives_away:
+            return to_device(batch, self.device)
+        return self._batches.pop((number, index))
 
     def batch(self, number: int, index: int) -> Any:
         """The batch of a step's call, on the host. It is kept until the step is released."""

@@ -18,15 +18,12 @@ class PlannedStep:
         self.feed = feed
         self.number = number
         self.label = label
-        samples = feed.step(number).samples
+        cut = feed.step(number)
+        samples, self.is_cut = cut.samples, cut.is_cut
         self.size = len(samples.indices) if samples.lengths is None else int(samples.lengths.sum())
         self.is_audited = False
         """Whether the audit is running now."""
         self._update = update
-
-    @property
-    def is_cut(self) -> bool:
-        return sum(map(len, self.feed.step(self.number).shares)) > 1
 
     @property
     def combine_key(self) -> int:
@@ -37,7 +34,7 @@ class PlannedStep:
 
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
         for index, micro_batch in enumerate(self.feed.step(self.number).calls):
-            batch = to_device(self.feed.batch(self.number, index), self.feed.device)
+            batch = self.feed.on_device(self.number, index)
             self.seed_model(micro_batch)
             yield micro_batch, batch
 
@@ -64,3 +61,4 @@ class PlannedStep:
 
     def shrink(self, ordinal: int) -> None:
         self.feed.shrink(self.number, ordinal)
+        self.is_cut = self.feed.step(self.number).is_cut

@@ -55,7 +55,9 @@ class Source:
     def load(self, request: Request) -> Any:
         if type(self.dataset) is TensorDataset and self.collate is None:
             rows = torch.from_numpy(request.indices)
-            return [tensor[rows] for tensor in self.dataset.tensors]
+            return [
+                tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors
+            ]
         samples = self.samples(request)
         if self.collate is not None:
             seed_all(request.collate_key)

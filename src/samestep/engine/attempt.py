@@ -67,9 +67,8 @@ def next_attempt(attempt: Attempt, outcome: Outcome) -> Attempt | None:
             return attempt._replace(known=loss.denominators)
         if 0 < count < math.inf:
             is_low, is_high = count > 2 * attempt.guess, count < attempt.guess / 16
-            attempt = attempt._replace(guess=_power_of_two(count))
             if attempt.is_float16 and (is_high or (is_low and not is_finite)):
-                return attempt
+                return attempt._replace(guess=_power_of_two(count))
     has_overflowed = math.isfinite(loss.value) and not is_finite
     if has_overflowed and attempt.loss_scale and attempt.loss_scale > attempt.lowest_scale:
         return attempt._replace(loss_scale=attempt.loss_scale / 2)

@@ -51,19 +51,11 @@ class Findings:
 
     def __init__(self, accept: Collection[str], *, is_main: bool) -> None:
         self.accept = accept
-        self.provisional: Finding | None = None
-        """Stands in until an audit has come to something."""
+        self.outcome: str | None = None
+        """The gravest."""
         self._is_main = is_main
         self._open: list[Finding] = []
         self._settled: dict[str, Finding] = {}
-
-    @property
-    def outcome(self) -> str | None:
-        """The gravest."""
-        known = [*self._open, *self._settled.values()]
-        known.sort(key=lambda f: (not f.is_fault, f.outcome != BATCH_NORM, f.outcome == PASSED))
-        gravest = known[0] if known else self.provisional
-        return gravest.outcome if gravest else None
 
     def add(self, finding: Finding) -> None:
         if finding.outcome not in self._settled and finding not in self._open:
@@ -72,6 +64,13 @@ class Findings:
                 self._settled[finding.outcome] = finding
             else:
                 self._open.append(finding)
+        known = [*self._open, *self._settled.values()]
+        known.sort(key=lambda f: (not f.is_fault, f.outcome != BATCH_NORM, f.outcome == PASSED))
+        self.outcome = known[0].outcome
+
+    def suppose(self, finding: Finding) -> None:
+        """Let it stand in until an audit has come to something."""
+        self.outcome = self.outcome or finding.outcome
 
     def stop_on_fault(self, title: str) -> None:
         """Call it for a step that is cut: one that is not is right as it is."""

@@ -12,7 +12,7 @@ from samestep.engine.passes import Counts
 from samestep.errors import InputError
 from samestep.losses.terms import Joint, Loss, functions_of, require_loss
 from samestep.modules.attributes import is_users_object
-from samestep.modules.wrappers import Modules
+from samestep.modules.wrappers import Modules, distinct
 
 
 class Job:
@@ -38,8 +38,12 @@ class Job:
         self.loss = loss
         self.modules = modules
         self.autocast = autocast
+        self.function = functions_of(loss)[0] if isinstance(loss, Joint) else loss
+        """The user's, which takes a batch."""
         self.counts = counts
-        self.owners = [*owners, *_object_behind(loss)]
+        # A loss may be an object that keeps state, or a method of one.
+        owner = getattr(self.function, "__self__", self.function)
+        self.owners = [*owners, owner] if is_users_object(owner) else owners
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         """Those that get the gradient, in the same order on every rank."""
         self.frozen = [parameter for parameter in parameters if not parameter.requires_grad]
@@ -56,8 +60,8 @@ class Job:
 
     def untrained(self) -> list[Tensor]:
         """The modules' other parameters that a backward pass may reach."""
-        own = set(map(id, self.parameters))
-        return [p for p in self.modules.parameters() if id(p) not in own and p.requires_grad]
+        found = distinct([*self.parameters, *self.modules.parameters()])
+        return [parameter for parameter in found[len(self.parameters) :] if parameter.requires_grad]
 
     def clear_gradients(self) -> None:
         """A frozen parameter loses its last gradient too, which an optimizer would apply again."""
@@ -70,10 +74,3 @@ class Job:
     def unfreeze(self, indices: Collection[int]) -> None:
         self.parameters += [self.frozen[index].requires_grad_() for index in sorted(indices)]
         self.frozen = [p for index, p in enumerate(self.frozen) if index not in indices]
-
-
-def _object_behind(loss: Loss) -> list[Any]:
-    """A loss may be an object that keeps state, or a method of one."""
-    function = functions_of(loss)[0] if isinstance(loss, Joint) else loss
-    owner = getattr(function, "__self__", function)
-    return [owner] if is_users_object(owner) else []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -159,12 +160,25 @@ def weighted(parts: Sequence[Part], divisors: list[float], scale: float, *, wait
         # A part that is empty over the whole step is left out, on every rank alike.
         if part.total.requires_grad and divisor:
             roots.tensors.append(part.total)
-            roots.gradients.append(torch.full_like(part.total, scale / divisor))
+            roots.gradients.append(_constant(scale / divisor, part.total))
             is_known = waits or not isinstance(part.divisor, Tensor)
             (spoiled if is_known and part.divides_by_zero else sound).append(part.total)
     if spoiled:
         zero_gradients_of(spoiled, sound)
     return roots
+
+
+def _constant(value: float, like: Tensor) -> Tensor:
+    """Steps mostly want the same few, and making one is 2% of a tiny model's step."""
+    kept = _kept_constant(value, like.dtype, like.device)
+    # A hook may have written to it.
+    return torch.full_like(like, value) if kept._version or type(like) is not Tensor else kept
+
+
+@lru_cache(maxsize=64)
+def _kept_constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((), value, dtype=dtype, device=device)
 
 
 def require_denominators(title: str, known: Mapping[Any, float], loss: Summed) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
@@ -16,12 +16,10 @@ from samestep.modules.writes import KnownWrites, Writes, fingerprint, names_in, 
 _NOTHING_TO_UNDO = nullcontext()
 
 
-class _Report(NamedTuple):
-    calls: int
-    buffer_shapes: int
-    moving: dict[int, bool]
-    """The places written to, and for each whether it went on changing."""
-    repeated: list[int]
+# The number of calls; a hash of the buffers' shapes; the places written to, each with whether it
+# went on changing; and whether one of those was written in an earlier pass too. A plain tuple,
+# since it is pickled in every step.
+_Report = tuple[int, int, dict[int, bool], bool]
 
 
 class SideEffects:
@@ -31,7 +29,10 @@ class SideEffects:
         self._bitwise = bitwise
         self._known = KnownWrites()
         self._writes: Writes | None = None
-        self._calls = 0
+        self._calls = self._passes = 0
+        self._repeats_passes = self._is_watching = self._is_thorough = self._may_repeat = False
+        self._has_seen_state = False
+        """Whether a thorough step has seen a pass change a library's module."""
 
     def writes(self, modules: Modules) -> Writes:
         if self._writes is None or self._writes.modules is not modules:
@@ -78,14 +79,26 @@ class SideEffects:
 
     def begin_step(self, job: Job, *, thorough: bool) -> Snapshot:
         """All that the step's passes may change."""
-        self._may_repeat = thorough
+        self._may_repeat = self._is_thorough = thorough
+        self._passes = 0
         self._tensors = self.writes(job.modules).begin_step(thorough=thorough)
-        return Snapshot(job.modules, job.owners, self._tensors, thorough=thorough)
+        return Snapshot(
+            job.modules,
+            job.owners,
+            self._tensors,
+            thorough=thorough,
+            trusts_libraries=not self._has_seen_state,
+        )
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, job: Job) -> None:
         assert self._writes is not None
-        self._calls = 0
-        self._writes.begin_pass()
+        self._calls, self._passes = 0, self._passes + 1
+        self._repeats_passes |= self._passes > 1
+        # A whole step in one pass may write what it likes.
+        matters = job.step.is_cut or self._repeats_passes or self._comm.size > 1
+        self._is_watching = matters or self._is_thorough or bool(self._known.written)
+        if self._is_watching:
+            self._writes.begin_pass()
 
     def watching(self, job: Job, micro_batch: MicroBatch) -> AbstractContextManager[Any]:
         """Wraps a micro-batch's forward and backward pass."""
@@ -93,22 +106,30 @@ class SideEffects:
         if micro_batch.is_filler:
             return Snapshot(job.modules, job.owners, self._tensors).undoing()
         self._calls += 1
-        if self._calls == 2:
+        if self._calls == 2 and self._is_watching:
             self._writes.after_first_micro_batch()
         return _NOTHING_TO_UNDO
 
     def report(self, start: Snapshot) -> _Report:
         assert self._writes is not None
-        moving = self._writes.end_pass()
-        repeated = [n for n, moves in moving.items() if moves and self._writes.is_repeated(n)]
+        moving = self._writes.end_pass() if self._is_watching else {}
+        if self._is_thorough and not self._has_seen_state:
+            self._has_seen_state = start.attributes.has_changed(
+                besides=self._writes.modules.likely_stateful
+            )
+        repeated = bool(moving) and any(
+            m and self._writes.is_repeated(n) for n, m in moving.items()
+        )
         shapes = start.buffers.shapes() if self._comm.size > 1 else 0
-        return _Report(self._calls, shapes, moving, repeated)
+        return self._calls, shapes, moving, repeated
 
     def should_repeat(self, job: Job, reports: Sequence[_Report]) -> bool:
         """With one micro-batch on each rank, only a repeat shows whether a write adds up."""
-        is_open = self._bitwise or SIDE_EFFECT not in self._findings.accept
-        is_single = job.step.is_cut and all(report.calls < 2 for report in reports)
-        if not (self._may_repeat and is_open and is_single and any(r.moving for r in reports)):
+        if not (self._may_repeat and job.step.is_cut):
+            return False
+        calls, _, written, _ = zip(*reports, strict=True)
+        is_accepted = SIDE_EFFECT in self._findings.accept and not self._bitwise
+        if is_accepted or max(calls) > 1 or not any(written):
             return False
         self._may_repeat = False
         self.writes(job.modules).compare_next_pass()
@@ -118,12 +139,14 @@ class SideEffects:
         """Make buffers and written tensors equal on all ranks, or stop if they follow the cut."""
         assert self._writes is not None
         writes, comm = self._writes, self._comm
-        ran = [rank for rank, report in enumerate(reports) if report.calls] or [0]
-        moving = [n for report in reports for n, moves in report.moving.items() if moves]
-        if places := sorted({n for report in reports for n in report.moving}):
+        calls, shapes, written, repeated = zip(*reports, strict=True)
+        if not (any(written) or start.buffers.slots):
+            return
+        ran = [rank for rank, number in enumerate(calls) if number] or [0]
+        moving = [n for own in written for n, moves in own.items() if moves]
+        if places := sorted(set().union(*written)):
             moving += writes.share(comm, places, ran)
-        same_shapes = len({report.buffer_shapes for report in reports}) == 1
-        start.buffers.share(comm, ran[0], same_shapes=same_shapes)
+        start.buffers.share(comm, ran[0], same_shapes=len(set(shapes)) == 1)
         if not moving:
             return
         name = writes.describe(moving[0])
@@ -138,9 +161,7 @@ class SideEffects:
         elif job.step.is_cut:
             self._findings.add(side_effect(name, line))
             self._findings.stop_on_fault(job.title)
-        elif (
-            any(report.repeated for report in reports) and SIDE_EFFECT not in self._findings.accept
-        ):
+        elif any(repeated) and SIDE_EFFECT not in self._findings.accept:
             problem = (
                 f"the forward pass had to be repeated, and so changed {name} twice ({line}). Make "
                 "that change between steps."

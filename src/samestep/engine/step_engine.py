@@ -91,14 +91,15 @@ class StepEngine:
         *,
         counts: Counts | None = None,
         loss_scale: LossScale | ScalerScale | None = None,
-        clip_norm: float | None = None,
+        clip_norm: Callable[[Job], float | None] | None = None,
         owners: Sequence[Any] = (),
         is_trial: bool = False,
     ) -> StepGradient:
         """Leave the whole step's gradient in `.grad`, or None if no update is to be made.
 
-        `modules` are all that the loss may run, and `owners` other objects that it may change. A
-        line search's trial may be infinite. The caller steps the optimizer.
+        `modules` are all that the loss may run, and `owners` other objects that it may change.
+        `clip_norm` is asked after the passes, in which a framework's user may set it. A line
+        search's trial may be infinite. The caller steps the optimizer.
         """
         job = Job(step, loss, modules, parameters, self._settings.autocast, counts, owners)
         with self._transaction(job) as start:
@@ -281,7 +282,7 @@ class StepEngine:
     ) -> int | None:
         """The loop over micro-batches. Returns the ordinal of one that ran out of memory."""
         ordinal = None
-        self.side_effects.begin_pass()
+        self.side_effects.begin_pass(job)
         try:
             with NoCollectives(self._comm.size):
                 for micro_batch, batch in job.step.micro_batches():
@@ -312,10 +313,11 @@ class StepEngine:
         return None
 
     def _forward_checks(self, job: Job) -> AbstractContextManager[None]:
-        # Between hosts a meeting for each layer is too slow for every step.
-        is_cheap = self._comm.memory is not None or job.modules.device.type == "cpu"
-        if job.modules.sharded and self._comm.size > 1 and (is_cheap or self._is_thorough):
-            return same_shards(self._comm, job.modules)
+        if job.modules.sharded and self._comm.size > 1:
+            # Between hosts a meeting for each layer is too slow for every step.
+            is_cheap = self._comm.memory is not None or job.modules.device.type == "cpu"
+            if is_cheap or self._is_thorough:
+                return same_shards(self._comm, job.modules)
         return nullcontext()
 
     @property
@@ -363,7 +365,7 @@ class StepEngine:
         attempt: Attempt,
         outcome: Outcome,
         scale: LossScale | ScalerScale | None,
-        clip_norm: float | None,
+        clip_norm: Callable[[Job], float | None] | None,
     ) -> StepGradient:
         """Check what was assumed, then scale and clip the sum."""
         assert outcome.totals is not None
@@ -374,8 +376,8 @@ class StepEngine:
             self.findings.warn_once(job.title)
         factor = correction(attempt, outcome)
         gradient = StepGradient.of(outcome.totals, outcome.raw_norm * factor)
-        if clip_norm is not None:
-            factor *= min(1.0, clip_norm / (gradient.norm + 1e-6))  # As `clip_grad_norm_` does.
+        if clip_norm and (limit := clip_norm(job)) is not None:
+            factor *= min(1.0, limit / (gradient.norm + 1e-6))  # As `clip_grad_norm_` does.
         if scale and attempt.loss_scale:
             factor *= attempt.loss_scale if scale.stays_in_gradient else 1
             scale.settle(attempt.loss_scale, gradient.applies)

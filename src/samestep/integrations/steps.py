@@ -10,12 +10,13 @@ from samestep.data.planned import PlannedStep
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import held_by
 from samestep.engine.findings import accepted_outcomes
+from samestep.engine.job import Job
 from samestep.engine.loss_scale import scale_of
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.engine.step_gradient import StepGradient
 from samestep.errors import InputError
 from samestep.losses.terms import Mean
-from samestep.modules.wrappers import Modules
+from samestep.modules.wrappers import Modules, distinct
 
 
 def adapter_settings(on_nonfinite: str, audit: bool, accept: Any) -> Settings:
@@ -33,6 +34,7 @@ class AdaptedEngine:
         self._modules: Modules | None = None
         self.parameters: list[Tensor] = []
         """The model's and the optimizer's in the latest step, each once."""
+        self.is_clipped = self.is_all_in_model = False
 
     def gradient(
         self,
@@ -41,23 +43,36 @@ class AdaptedEngine:
         model: nn.Module,
         optimizer: Any,
         scaler: Any,
+        clip_norm: Callable[[Sequence[Tensor]], float | None],
         owners: Sequence[Any] = (),
     ) -> StepGradient:
-        """Leave it in `.grad`, scaled as `scaler` expects. Every rank must call."""
+        """Leave it in `.grad`, scaled as `scaler` expects. Every rank must call.
+
+        With no scaler it is also clipped, to what `clip_norm` gives for the trained parameters.
+        That saves the framework two passes over the gradient, which is 4% of a short step.
+        """
+
+        def limit(job: Job) -> float | None:
+            found = clip_norm(job.parameters) if scale is None else None
+            self.is_clipped = found is not None
+            return found
+
         if self._modules is None:
             self._modules = Modules([model])
             self._modules.refuse_unsupported(self._comm.size)
         modules = self._modules = self._modules.refreshed()
         held = held_by(optimizer)
-        known: dict[int, Tensor] = {id(p): p for p in (*modules.parameters(), *held)}
-        self.parameters = list(known.values())
+        own = modules.parameters()
+        self.parameters = distinct([*own, *held])
+        self.is_all_in_model = len(own) == len(self.parameters)
         if not any(parameter.requires_grad for parameter in self.parameters):
             raise InputError("No parameter requires a gradient. Unfreeze those that should learn.")
         scale = scale_of(scaler, modules.device, replays=True)
         gradient = self._engine.gradient(
-            step, loss, modules, self.parameters, loss_scale=scale, owners=owners
+            step, loss, modules, self.parameters, loss_scale=scale, clip_norm=limit, owners=owners
         )
-        if len(now := held_by(optimizer)) != len(held) and not known.keys() >= set(map(id, now)):
+        now = held_by(optimizer)
+        if len(now) != len(held) and len(distinct(self.parameters + now)) > len(self.parameters):
             raise InputError(
                 "New parameters were made while the loss was computed, which happens for each "
                 "micro-batch and differs between ranks. Make them in a hook, between steps."

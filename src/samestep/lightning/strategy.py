@@ -18,6 +18,7 @@ from samestep.integrations.plans import require_no_gap
 from samestep.integrations.steps import adapter_settings
 from samestep.lightning import compat
 from samestep.lightning.checkpoints import Checkpoints
+from samestep.lightning.clipping import Clipping
 from samestep.lightning.clock import count_validation_in_steps, exact_steps
 from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import Options
@@ -145,7 +146,10 @@ class SameStep(Ranks):
             self._steps = self._checkpoints = None
             self._signals = Signals(trainer, self._comm, self._undo)
             self._evaluations.between_batches = self._signals.look
-            self._training = Training(trainer, self._comm, count, self._settings, self._notify)
+            clipping = Clipping(trainer, self._undo)
+            self._training = Training(
+                trainer, self._comm, count, clipping, self._settings, self._notify
+            )
             self._undo.callback(self._training.release_schedulers)
             compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
             count_validation_in_steps(trainer)

@@ -11,6 +11,7 @@ from samestep.engine.step_engine import Settings
 from samestep.errors import InputError
 from samestep.integrations.steps import AdaptedEngine
 from samestep.lightning import compat
+from samestep.lightning.clipping import Clipping
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.epoch import Epoch
 from samestep.lightning.loaders import Notify
@@ -30,6 +31,7 @@ class Training:
         trainer: Any,
         comm: Communicator,
         count: Counter,
+        clipping: Clipping,
         settings: Settings,
         notify: Notify,
     ) -> None:
@@ -40,6 +42,7 @@ class Training:
         self._trainer = trainer
         self._comm = comm
         self._count = count
+        self._clipping = clipping
         self._notify = notify
         self._engine = AdaptedEngine(comm, settings)
         self._epoch: Epoch | None = None
@@ -55,7 +58,10 @@ class Training:
         extras: dict[str, Any] = {}
         loss = self._loss(step, training_step, epoch.tally, extras)
         with epoch.tally.listening():
-            gradient = self._engine.gradient(step, loss, module, trainer.optimizers[0], scaler)
+            gradient = self._engine.gradient(
+                step, loss, module, trainer.optimizers[0], scaler, self._clipping.limit
+            )
+        self._clipping.is_done = self._engine.is_clipped and gradient.applies
         self.applies = gradient.applies
         if not self.applies:
             self._hold_schedulers()

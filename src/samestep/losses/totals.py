@@ -129,42 +129,39 @@ def _held(number: Tensor | float | None) -> Tensor | float:
     return number or 0
 
 
-class Summed(NamedTuple):
+class Summed:
     """A term over the whole step."""
 
-    totals: list[float]
-    counts: list[float | None]
-    """None for a `Sum`."""
-    offset: float = 0.0
-    keys: Sequence[Key] = (0,)
-    has_zero_count: bool = False
-    """Whether some micro-batch held a mean over nothing."""
-    is_regular: bool = True
-    """Whether every micro-batch added its means in one order, with at most the last missing."""
-
-    @property
-    def denominators(self) -> dict[Key, float]:
-        return {k: n for k, n in zip(self.keys, self.counts, strict=True) if n is not None}
-
-    @property
-    def common_denominator(self) -> float | None:
+    def __init__(
+        self,
+        totals: list[float],
+        counts: list[float | None],
+        offset: float = 0.0,
+        keys: Sequence[Key] = (0,),
+        *,
+        has_zero_count: bool = False,
+        is_regular: bool = True,
+    ) -> None:
+        """A `Sum` has None for a count."""
+        self.keys = keys
+        self.has_zero_count = has_zero_count
+        """Whether some micro-batch held a mean over nothing."""
+        self.is_regular = is_regular
+        """Whether every micro-batch added its means in one order, with at most the last missing."""
+        self.denominators: dict[Key, float] = {}
+        self.is_empty, added, distinct = True, 0.0, set()
+        for key, total, count in zip(keys, totals, counts, strict=True):
+            if count is not None:
+                self.denominators[key] = count
+            if count != 0:
+                self.is_empty, added = False, added + total / (count or 1)
+            distinct.add(1.0 if count is None else count)
+        self.value = math.nan if self.is_empty else offset + added
+        """A mean over nothing adds 0, but is NaN when it stands alone."""
+        self.common_denominator: float | None = math.nan
         """What all parts are divided by, if that is one number."""
-        if not all(math.isfinite(count or 0) for count in self.counts):
-            return math.nan
-        distinct = {1.0 if count is None else count for count in self.counts}
-        return distinct.pop() if len(distinct) == 1 else None
-
-    @property
-    def is_empty(self) -> bool:
-        return all(count == 0 for count in self.counts)
-
-    @property
-    def value(self) -> float:
-        """The term's value. A mean over nothing adds 0, but is NaN when it stands alone."""
-        if self.is_empty:
-            return math.nan
-        parts = zip(self.totals, self.counts, strict=True)
-        return self.offset + sum(total / (count or 1) for total, count in parts if count != 0)
+        if all(map(math.isfinite, distinct)):
+            self.common_denominator = distinct.pop() if len(distinct) == 1 else None
 
 
 class Totals:

@@ -74,6 +74,13 @@ class Attributes:
                     if value is not saved.get(key):
                         yield f"{owner}.{key}", current, key, saved.get(key)
 
+    def has_changed(self, *, besides: Iterable[Any]) -> bool:
+        """Whether an owner other than these has, by the name of its class."""
+        known = {type(owner).__name__ for owner in besides}
+        names = [name for name, *_ in self.replaced()] + [name for name, _ in self.rewritten()]
+        names += self.refilled()
+        return any(name.partition(".")[0] not in known for name in names)
+
     def refilled(self) -> Iterator[str]:
         """The names of the lists, sets and queues that hold other items now."""
         for name, container, saved in self._containers:

@@ -39,7 +39,7 @@ class Buffers:
     """
 
     def __init__(self, modules: Modules) -> None:
-        self._held = [(module, module._buffers.copy()) for module in modules.all if module._buffers]
+        self._held = [(module, module._buffers.copy()) for module in modules.with_buffers()]
         self._modules = modules
         self.slots = [
             Slot(module, name, tensor, tensor.detach().clone())

@@ -17,7 +17,8 @@ class Snapshot:
     """The modules' buffers and attributes, those of other `owners`, and the values of `tensors`.
 
     While it is entered, it also saves any torchmetrics object just before that takes an update,
-    wherever the object is kept. Unless it is `thorough`, it passes over torch's own modules.
+    wherever the object is kept. Unless it is `thorough`, it passes over torch's own modules,
+    and if it `trusts_libraries`, over most of other libraries' too.
     """
 
     def __init__(
@@ -27,9 +28,11 @@ class Snapshot:
         tensors: Iterable[Tensor] = (),
         *,
         thorough: bool = False,
+        trusts_libraries: bool = False,
     ) -> None:
         self.buffers = Buffers(modules)
-        own = modules.unwrapped if thorough else modules.custom
+        own = modules.likely_stateful if trusts_libraries else modules.custom
+        own = modules.unwrapped if thorough else own
         self.attributes = Attributes([*own, *owners], thorough=thorough)
         self._modules = modules
         # The alias keeps the memory that `tensor.data = ...` would replace.

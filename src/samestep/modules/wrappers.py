@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +16,18 @@ from torch.nn.parallel import DistributedDataParallel
 from samestep.distributed.tensors import is_sharded
 from samestep.errors import InputError
 from samestep.modules import compat
+from samestep.modules.attributes import is_users
+
+# Every step walks all modules, and through these the loops stay in C.
+_CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "_buffers"))
+
+
+def distinct(tensors: Iterable[Any]) -> list[Any]:
+    """Each once, in order, and no None."""
+    found = list(tensors)
+    by_id = dict(zip(map(id, found), found, strict=True))
+    by_id.pop(id(None), None)
+    return list(by_id.values())
 
 
 def _loaded_class(module: str, name: str) -> Any:
@@ -60,7 +74,7 @@ class Modules:
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         self.roots = list(roots)
         self.all = list({id(m): m for root in self.roots for m in root.modules()}.values())
-        self._children = [list(module._modules.values()) for module in self.all]
+        self._children = [dict(children) for children in map(_CHILDREN, self.all)]
         self._by_type: dict[Any, list[Any]] = {}
         self.ddp = self.of_type(DistributedDataParallel)
         self._of_fabric = self.of_type(compat.fabric_module_classes())
@@ -83,6 +97,18 @@ class Modules:
             or module._forward_pre_hooks
         ]
 
+    @cached_property
+    def likely_stateful(self) -> list[nn.Module]:
+        """Of those, the user's own, and a library's if it has buffers or hooks."""
+        return [
+            module
+            for module in self.custom
+            if is_users(type(module))
+            or module._buffers
+            or module._forward_hooks
+            or module._forward_pre_hooks
+        ]
+
     def of_type(self, kind: Any) -> list[Any]:
         if kind not in self._by_type:
             self._by_type[kind] = [module for module in self.all if isinstance(module, kind)]
@@ -90,12 +116,14 @@ class Modules:
 
     def refreshed(self) -> "Modules":
         """These, unless a module has been added or replaced."""
-        same = self._children == [list(module._modules.values()) for module in self.all]
+        same = self._children == list(map(_CHILDREN, self.all))
         return self if same else Modules(self.roots)
 
     def parameters(self) -> list[nn.Parameter]:
-        found = (p for module in self.all for p in module._parameters.values() if p is not None)
-        return list({id(parameter): parameter for parameter in found}.values())
+        return distinct(chain.from_iterable(map(dict.values, map(_PARAMETERS, self.all))))
+
+    def with_buffers(self) -> list[nn.Module]:
+        return list(compress(self.all, map(_BUFFERS, self.all)))
 
     @property
     def device(self) -> torch.device:
@@ -153,9 +181,12 @@ class Modules:
         replicated = all(placement.is_replicate() for placement in outer)
         return bool(self.sharded and whole_job and replicated and inner.is_shard())
 
-    @contextmanager
-    def unsynced(self) -> Iterator[None]:
+    def unsynced(self) -> AbstractContextManager[None]:
         """Keep DDP from communicating, and leave FSDP's parameters sharded afterwards."""
+        return self._unsynced() if self.ddp or self.sharded or self._of_fabric else nullcontext()
+
+    @contextmanager
+    def _unsynced(self) -> Iterator[None]:
         previous = [ddp.require_backward_grad_sync for ddp in self.ddp]
         for ddp in self.ddp:
             # `no_sync` alone leaves two collectives in the next forward pass, which a rank with

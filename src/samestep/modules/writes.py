@@ -7,6 +7,8 @@ is applied once for each micro-batch, or depends on which samples came together.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import starmap
+from operator import attrgetter, getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +25,7 @@ from samestep.modules.wrappers import Modules, plain_name
 _COPIED_BYTES = 16 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RANKS_TOLERANCE = 1e-5
+_VERSION = attrgetter("_version")
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -144,6 +147,8 @@ class Writes:
         self._bitwise = bitwise
         self._is_thorough = False
         self._copied: dict[int, Tensor] = {}
+        self._tables: dict[int, Tensor] = {}
+        self._once: dict[int, Tensor] = {}
         self._spoiled: set[int] = set()
         self._again: set[int] = set()
         self._start: list[Any] = []
@@ -167,18 +172,19 @@ class Writes:
         chosen: Iterable[int] = self.written
         if thorough and sum(slot.tensor.nbytes for slot in self.slots) <= _COPIED_BYTES:
             chosen = range(len(self.slots))
-        self._copied = {n: self.slots[n].tensor for n in chosen if self.slots[n].tensor.nbytes}
-        self._tables = {
-            n: tensor.detach().clone()
-            for n, tensor in self._copied.items()
-            if self.slots[n].is_renormed
-        }
+        self._copied, self._tables = {}, {}
+        for n in chosen:
+            if (tensor := self.slots[n].tensor).nbytes:
+                self._copied[n] = tensor
+                if self.slots[n].is_renormed:
+                    self._tables[n] = tensor.detach().clone()
         return list(self._copied.values())
 
     def begin_pass(self) -> None:
         self._start, self._first = self._marks(), None
-        self._once = {n: self.slots[n].tensor.detach().clone() for n in self._spoiled | self._again}
-        self._again = set()
+        if self._once or self._spoiled or self._again:
+            places, self._again = self._spoiled | self._again, set()
+            self._once = {n: self.slots[n].tensor.detach().clone() for n in places}
 
     def compare_next_pass(self) -> None:
         """The next one goes on from this one, rather than from the start of the step."""
@@ -194,7 +200,7 @@ class Writes:
         marks = self._marks()
         self._note(self._start if self._first is None else self._first[0], marks)
         found = {}
-        for n in self._watched():
+        for n in self._watched() if self.written else ():
             slot, earlier = self.slots[n], self._once.get(n)
             if earlier is None and self._first is not None:
                 earlier = self._first[1].get(n)
@@ -245,8 +251,9 @@ class Writes:
     def _marks(self) -> list[Any]:
         if not self._is_thorough:
             try:
-                return [((t := store[key])._version, t.data_ptr()) for store, key in self._places]
-            except (AttributeError, KeyError, RuntimeError):
+                tensors: list[Any] = list(starmap(getitem, self._places))
+                return list(zip(map(_VERSION, tensors), map(Tensor.data_ptr, tensors), strict=True))
+            except (AttributeError, KeyError, RuntimeError, TypeError):
                 pass  # One was removed, or was made under inference mode and has no version.
         return [_mark(store.get(key), self._is_thorough) for store, key in self._places]
 

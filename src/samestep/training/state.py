@@ -32,9 +32,8 @@ class State:
         }
         roots = [learner.model for learner in self.learners.values()]
         self._modules = Modules(roots + [v for v in given.values() if isinstance(v, nn.Module)])
-        self.owners = [
-            SimpleNamespace(**{n: v for n, v in given.items() if n not in self.learners})
-        ]
+        others = {name: value for name, value in given.items() if name not in self.learners}
+        self.owners = [SimpleNamespace(**others)] if others else []
         """Through it the engine undoes what a loss does to the other entries."""
 
     def modules(self) -> Modules:

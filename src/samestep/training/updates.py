@@ -77,7 +77,7 @@ class Updates:
                 record.parameters(),
                 counts=counts,
                 loss_scale=record.loss_scale if record.precision == "fp16" else None,
-                clip_norm=record.clip_norm,
+                clip_norm=lambda _: record.clip_norm,
                 owners=state.owners,
             )
             try:

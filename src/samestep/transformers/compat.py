@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from transformers import Trainer
+
 COUNT_METHOD = "_get_num_items_in_batch"
 
 
@@ -34,6 +36,11 @@ def has_prepared_a_model(accelerator: Any) -> bool:
 def mark_skipped(optimizer: Any, is_skipped: bool) -> None:
     """Trainer does not step the scheduler after what it takes for an overflow."""
     optimizer._is_overflow = is_skipped
+
+
+def overrides_clipping(trainer: Any, ours: type) -> bool:
+    others = (each for each in type(trainer).__mro__ if each not in (ours, Trainer))
+    return any("_clip_grad_norm" in vars(each) for each in (trainer, *others))
 
 
 def last_logged_step(trainer: Any) -> int:

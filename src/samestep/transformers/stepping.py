@@ -40,6 +40,8 @@ class Stepper(TrainerCallback):
         """Those since the last log, which may go back to before a checkpoint."""
         self.operations: dict[tuple[Any, ...], int] = {}
         """Floating-point operations, by the shapes of a batch."""
+        self.norm: float | None = None
+        """The norm of the open step's gradient, if it is the one that Trainer would compute."""
         self._engine = AdaptedEngine(comm, settings)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -66,7 +68,12 @@ class Stepper(TrainerCallback):
         self.feed.release(state.global_step)
 
     def backward(
-        self, step: PlannedStep, loss: Callable[[Any], Mean], model: nn.Module, trainer: Any
+        self,
+        step: PlannedStep,
+        loss: Callable[[Any], Mean],
+        model: nn.Module,
+        trainer: Any,
+        clip_norm: Callable[[], float | None],
     ) -> bool:
         """Leave a step's gradient in `.grad`, scaled as Trainer expects; False if it has none."""
         if isinstance(model, DistributedDataParallel):
@@ -75,11 +82,24 @@ class Stepper(TrainerCallback):
         # A subclass may keep state in `compute_loss`.
         owners = [] if type(trainer).compute_loss is Trainer.compute_loss else [trainer]
         scaler = trainer.accelerator.scaler
-        gradient = self._engine.gradient(step, loss, model, trainer.optimizer, scaler, owners)
+
+        def limit(_: Any) -> float | None:
+            # Trainer's norm leaves out what only the optimizer holds.
+            return clip_norm() if self._engine.is_all_in_model else None
+
+        gradient = self._engine.gradient(
+            step, loss, model, trainer.optimizer, scaler, limit, owners
+        )
+        is_trainers = gradient.applies and self._engine.is_all_in_model and scaler is None
+        self.norm = gradient.norm if is_trainers else None
         if gradient.applies:
             self.losses.append(gradient.loss)
             self.unlogged.append(gradient.loss)
         return gradient.applies
+
+    @property
+    def is_clipped(self) -> bool:
+        return self._engine.is_clipped
 
     def batches(self, number: int) -> list[Any]:
         """This rank's micro-batches of the open step, on the host."""

@@ -159,7 +159,7 @@ class SameStepTrainer(Trainer):
         optimizer.train()
         step = PlannedStep(stepper.feed, number, 0, f"step {number}")
         with self._local_losses():
-            applies = stepper.backward(step, self._loss_of(step), model, self)
+            applies = stepper.backward(step, self._loss_of(step), model, self, self._clip_norm)
         # With these, Trainer steps neither the optimizer nor the scheduler.
         self.accelerator.sync_gradients = applies
         compat.mark_skipped(optimizer, not applies)
@@ -268,6 +268,15 @@ class SameStepTrainer(Trainer):
         counter = getattr(self, "_counter", None) or self._make_counter()
         return as_divisor(counter.declared(batch_samples[0]), device)
 
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        if self._running.is_clipped:
+            return self._running.norm
+        return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        known = self._running.norm if grad_norm is None else grad_norm
+        return super()._get_grad_norm(model, known)  # type: ignore[no-untyped-call]
+
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """Ranks run different numbers of micro-batches, so they add up once a step."""
         if self.args.include_num_input_tokens_seen != "no":
@@ -303,6 +312,11 @@ class SameStepTrainer(Trainer):
                 f"`log` was called inside `compute_loss` with {list(logs)}, but step {number} is "
                 f"cut into {pieces} micro-batches, so one of them would pass for the step. {fix}"
             )
+
+    def _clip_norm(self) -> float | None:
+        """The limit that the engine applies as it scales the gradient, unless the user clips."""
+        is_users = compat.overrides_clipping(self, SameStepTrainer)
+        return None if is_users or self.args.max_grad_norm <= 0 else self.args.max_grad_norm
 
     def _steps_in(self, epoch: int) -> int:
         before = self._running.feed.plan.schedule.steps_before

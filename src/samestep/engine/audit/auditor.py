@@ -23,7 +23,7 @@ from samestep.engine.job import Job
 from samestep.engine.side_effects import SideEffects
 from samestep.errors import code_of, definition_of, is_out_of_memory
 from samestep.losses.matching import Key
-from samestep.losses.terms import Joint, functions_of
+from samestep.losses.terms import Joint
 from samestep.modules.wrappers import Modules, plain_name
 from samestep.rng.generators import preserved
 
@@ -52,16 +52,19 @@ class Auditor:
         self._external = external
         self._seen: dict[Any, set[Key]] = {}
         """The parts that each audited function has had."""
+        self._code: Any = None
+        """That of the latest step's function."""
         self._due: set[Any] = set()
         self._audits = self._retries = self._choices = 0
 
     def audit_if_due(self, job: Job, *, bitwise: bool) -> None:
-        step, code = job.step, code_of(_function(job))
+        step = job.step
+        code = self._code = code_of(job.function)
         if (code in self._seen and code not in self._due) or self._audits == _MOST_AUDITS:
             return
         assert isinstance(step, PlannedStep)
         if len(step.samples()) < 2:
-            self._findings.provisional = undecided("a step has one sample")
+            self._findings.suppose(undecided("a step has one sample"))
             return
         for _ in range(_CHOICES_IN_A_STEP):
             with preserved(), step.auditing():
@@ -77,7 +80,7 @@ class Auditor:
         is_last = self._retries == _MOST_RETRIES or step.number == step.feed.plan.steps
         for finding in effects.findings + findings:
             if finding == NO_GRADIENT and not is_last:
-                self._findings.provisional = finding
+                self._findings.suppose(finding)
                 self._retries += 1
                 self._due.add(code)
             else:
@@ -85,8 +88,7 @@ class Auditor:
 
     def has_missed(self, job: Job, keys: Collection[Key]) -> bool:
         """Whether a real pass had a term that the audit has not met, and is to audit now."""
-        code = code_of(_function(job))
-        seen = self._seen.get(code)
+        code, seen = self._code, self._seen.get(self._code)
         if not seen or seen.issuperset(keys) or isinstance(job.loss, Joint) or not job.step.is_cut:
             return False
         seen.update(keys)
@@ -94,7 +96,7 @@ class Auditor:
         return self._audits < _MOST_AUDITS
 
     def _audit(self, job: Job, step: PlannedStep, bitwise: bool) -> _Verdict:
-        function = _function(job)
+        function = job.function
         state = State(job, function, step.feed.source, self._side_effects.writes(job.modules))
         effects, findings = Effects([], {}, set()), _batch_norm(state.modules, step, bitwise)
         if any(layer.running_mean is None for layer in state.modules.of_type(_BatchNorm)):
@@ -114,10 +116,6 @@ class Auditor:
                 raise
             reason = f"{type(error).__name__}: {str(error).strip()[:200]}"
             return _Verdict(effects, [*findings, undecided(reason)], set())
-
-
-def _function(job: Job) -> Any:
-    return functions_of(job.loss)[0] if isinstance(job.loss, Joint) else job.loss
 
 
 def _first_pass(probe: Probe) -> Rows:
