@@ -205,14 +205,12 @@ class CenteredByAParameter(Centered):
 
 
 class CenteredByAHook(Centered):
-    def move(self, rows):
-        pass
-
     def __init__(self):
         super().__init__()
-        self.layer.weight.register_hook(
-            lambda gradient: self.center.add_(gradient[0]) is None or None
-        )
+        self.layer.register_forward_hook(lambda _, inputs, out: Centered.move(self, inputs[0]))
+
+    def move(self, rows):
+        pass
 
 
 EFFECTS = [
@@ -277,6 +275,21 @@ def test_the_audit_finds_slow_side_effects_and_those_in_plain_attributes(train):
     assert_stops(train, Remembers, "side effect .*Remembers.last")
 
 
+class Replays(Net):
+    def __init__(self):
+        super().__init__()
+        self.extra = iter(DATA[:3].clone())
+
+    def forward(self, rows):
+        return self.mean(self.layer(rows + next(self.extra)), rows)
+
+
+@those_that_cut
+def test_an_iterator_in_the_loss_is_a_side_effect_and_the_audit_takes_nothing_from_it(train):
+    assert_stops(train, Replays, "side effect .*iterator `Replays.extra`")
+    assert_exact(train, Replays, micro_batch=12)
+
+
 class Clamped(Net):
     """None of its writes adds up."""
 
@@ -319,6 +332,40 @@ class Careless(Adversarial):
 def test_a_loss_may_clear_gradients_but_may_not_leave_any(train):
     assert_exact(train, Adversarial)
     assert_stops(train, Careless, "called `backward")
+
+
+class Hooked(Net):
+    def __init__(self):
+        super().__init__()
+        self.layer.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        self.layer.bias.register_post_accumulate_grad_hook(self.halve)
+
+    def halve(self, parameter):
+        parameter.grad.mul_(0.5)
+
+
+@every_front_end
+def test_a_parameters_hooks_see_the_whole_steps_gradient_once(ranks, train):
+    assert_exact(train, Hooked, micro_batch=12)
+    ranks(2, lambda: bool(assert_exact(train, Hooked)))
+
+
+class Scripted(Net):
+    def __init__(self):
+        super().__init__()
+        layers = nn.Sequential(self.layer, nn.BatchNorm1d(4).double().eval())
+        self.layer = torch.jit.trace(layers, DATA)
+        self.other = torch.jit.script(nn.Sequential(nn.PReLU()).double())
+        self.register_buffer("scale", torch.ones(1).double().expand(4))
+
+    def mean(self, out, rows):
+        return super().mean(self.other(out) * self.scale, rows)
+
+
+@every_front_end
+@pytest.mark.filterwarnings("error:Step 1", "ignore::DeprecationWarning")
+def test_torchscript_and_expanded_buffers_train(train):
+    assert_exact(train, Scripted)
 
 
 class Narrow(Net):

@@ -229,6 +229,19 @@ def recommender():
     return model, text, padded, loss
 
 
+def sparse_table():
+    model = nn.EmbeddingBag(WORDS, 5, sparse=True, padding_idx=0)
+    return model, text, padded, lambda ids: Mean(model(ids) ** 2)
+
+
+def sampled(draw):
+    def make():
+        model = nn.Sequential(mlp(), nn.RReLU())
+        return model, vector, None, lambda batch: Mean(draw(model(batch[0]).float().exp()) ** 2)
+
+    return make
+
+
 def augmented_in_collate():
     def collate(samples):
         rows = [x.flip(0) if random.random() < 0.5 else x for x, _ in samples]
@@ -288,6 +301,9 @@ MODELS = {
     "gradient penalty": gradient_penalty,
     "distillation": distillation,
     "recommender": recommender,
+    "sparse table": sparse_table,
+    "beta": sampled(lambda rate: torch.distributions.Beta(rate, 1).rsample()),
+    "poisson": sampled(lambda rate: rate * torch.poisson(rate.detach())),
     "augmented in collate": augmented_in_collate,
     "packed documents": packed_documents,
 }

@@ -185,6 +185,17 @@ def test_a_term_that_comes_later_is_audited_then():
     assert (outcome, stopped[:6]) == ("coupled loss", "Step 2")
 
 
+def test_coupling_that_needs_many_samples_shows():
+    def hardest(model):
+        def loss(batch):
+            errors = model(batch[0])[:, 0].square().sum(1)
+            return Mean(errors.topk(min(8, len(errors))).values)
+
+        return loss
+
+    assert_stops("coupled loss", "Joint", Encoder(), hardest, micro_batch=2)
+
+
 def test_a_layer_that_starts_at_zero_hides_nothing():
     model = Encoder(masks=False)
     nn.init.zeros_(model.out.weight).requires_grad_()

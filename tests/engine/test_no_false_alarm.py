@@ -20,7 +20,7 @@ def audited(name, precision, micro_batch, seed=0):
     data = [sample() for _ in range(12)]
     if precision == "bf16":
         model, data = model.bfloat16(), map_leaves(data, in_bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
     learner = ss.Learner(model, optimizer, precision="bf16" if precision == "autocast" else None)
     plan = ss.Plan(len(data), batch_size=12, steps=2, seed=seed)
     options = {"micro_batch": micro_batch, "collate": collate, "progress": False}

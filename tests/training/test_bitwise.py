@@ -109,7 +109,7 @@ class Counting(nn.Linear):
         (lambda: tagging.wrap(reference.tagger(), "fsdp"), 2, "FSDP2"),
         (lambda: torch.compile(nn.Linear(1, 1), backend="eager"), 2, "compiled module"),
         (lambda: nn.SyncBatchNorm(1), 2, "SyncBatchNorm"),
-        (Counting, 2, "buffer `seen` of a Counting"),
+        (Counting, 2, "buffer `seen` (Counting)"),
     ],
 )
 def test_what_cannot_be_promised_is_refused(ranks, make, micro_batch, message):

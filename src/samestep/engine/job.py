@@ -8,6 +8,7 @@ from torch import Tensor
 
 from samestep.data.step_input import StepInput
 from samestep.engine.gradients import Gradients
+from samestep.engine.hooks import GradientHooks
 from samestep.engine.passes import Counts
 from samestep.errors import InputError
 from samestep.losses.terms import Joint, Loss, functions_of, require_loss
@@ -18,6 +19,7 @@ from samestep.modules.wrappers import Modules, distinct
 class Job:
     gradients: Gradients
     """Those of the latest pass."""
+    hooks: GradientHooks
 
     def __init__(
         self,

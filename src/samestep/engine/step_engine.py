@@ -16,6 +16,7 @@ from samestep.engine.audit.auditor import Auditor
 from samestep.engine.external_parameters import ExternalParameters
 from samestep.engine.findings import Findings
 from samestep.engine.gradients import Gradients
+from samestep.engine.hooks import GradientHooks
 from samestep.engine.job import Job
 from samestep.engine.joint import Encoding, SendingBack, combined
 from samestep.engine.loss_scale import LossScale, ScalerScale
@@ -118,7 +119,6 @@ class StepEngine:
                 if not keeps:
                     skips = self._settings.on_nonfinite == "skip"
                     explain_no_update(job, gradient, skips=skips, warns=self._comm.rank == 0)
-        step.end()
         return gradient
 
     def evaluate(self, groups: Iterable[StepInput], fn: Loss, modules: Modules) -> Result:
@@ -155,7 +155,7 @@ class StepEngine:
         thorough = self._is_thorough
         searches = (thorough or self._settings.searches_every_step) and not job.modules.sharded
         others = {p: p.grad for p in job.untrained()}
-        start = None
+        start, job.hooks = None, GradientHooks(job.parameters)
         try:
             self.external.begin([*job.parameters, *job.frozen, *others] if searches else None)
             for parameter in others:
@@ -174,6 +174,7 @@ class StepEngine:
             raise
         finally:
             self.external.end()
+            job.hooks.give_back()
             for parameter, gradient in others.items():
                 parameter.grad = gradient
 
@@ -374,8 +375,12 @@ class StepEngine:
         self._expected.learn(attempt, outcome, job.step.size)
         if job.step.is_cut:
             self.findings.warn_once(job.title)
+        job.step.end()
         factor = correction(attempt, outcome)
-        gradient = StepGradient.of(outcome.totals, outcome.raw_norm * factor)
+        norm = outcome.raw_norm * factor
+        if job.hooks and not outcome.loss.is_empty:
+            factor, norm = 1.0, self._run_hooks(job, factor)
+        gradient = StepGradient.of(outcome.totals, norm)
         if clip_norm and (limit := clip_norm(job)) is not None:
             factor *= min(1.0, limit / (gradient.norm + 1e-6))  # As `clip_grad_norm_` does.
         if scale and attempt.loss_scale:
@@ -383,3 +388,13 @@ class StepEngine:
             scale.settle(attempt.loss_scale, gradient.applies)
         job.gradients.finish(factor)
         return gradient
+
+    def _run_hooks(self, job: Job, factor: float) -> float:
+        """Give the parameters' hooks the true gradient. Returns its norm afterwards."""
+        job.gradients.finish(factor)
+        job.hooks.run()
+        job.gradients = Gradients(
+            self._comm, job.modules, job.parameters, is_cut=False, bitwise=False
+        )
+        norms = [norm for each in job.gradients.norms() for norm in each.tolist()]
+        return math.hypot(*self._comm.exchange(job.step.label, job.gradients.share_of_norm(norms)))

@@ -93,6 +93,13 @@ class Attributes:
             if isinstance(array, np.ndarray) and not is_equal(array, saved):
                 yield name, array
 
+    def iterators(self) -> Iterator[tuple[str, dict[Any, Any], Any]]:
+        """The name, dict and key of each. What is taken from one cannot be put back."""
+        for owner, current, saved in self._objects + self._containers:
+            for key, value in saved.items() if isinstance(saved, dict) else ():
+                if isinstance(value, Iterator) and not hasattr(value, "write"):
+                    yield f"{owner}.{key}", current, key
+
     def has_drawn(self) -> bool:
         """Whether a generator among the attributes has been used."""
         return any(repr(_state_of(each)) != repr(state) for _, each, state in self._generators)

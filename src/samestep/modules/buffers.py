@@ -9,7 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import broadcast
-from samestep.modules.wrappers import Modules
+from samestep.modules.wrappers import Modules, entry_of
 
 
 class Slot(NamedTuple):
@@ -20,7 +20,7 @@ class Slot(NamedTuple):
 
     @property
     def current(self) -> Tensor:
-        tensor = self.module._buffers.get(self.name)
+        tensor = entry_of(self.module._buffers, self.name)
         return self.tensor if tensor is None else tensor
 
 
@@ -39,7 +39,7 @@ class Buffers:
     """
 
     def __init__(self, modules: Modules) -> None:
-        self._held = [(module, module._buffers.copy()) for module in modules.with_buffers()]
+        self._held = [(module, dict(module._buffers.items())) for module in modules.with_buffers()]
         self._modules = modules
         self.slots = [
             Slot(module, name, tensor, tensor.detach().clone())
@@ -48,14 +48,16 @@ class Buffers:
             if name not in module._non_persistent_buffers_set
             and tensor is not None
             and tensor.layout == torch.strided
+            and (tensor.is_contiguous() or 0 not in tensor.stride())  # An expanded one is constant.
         ]
         self._power_iterations = [s for s in self.slots if is_power_iteration(s.module, s.name)]
 
     def restore(self) -> None:
-        for module in self._modules.all:
+        for module in self._modules.changeable:
             module._buffers.clear()
         for module, buffers in self._held:
-            module._buffers.update(buffers)
+            for name, tensor in buffers.items():
+                module._buffers[name] = tensor
         _restore(self.slots)
 
     def restart_power_iterations(self) -> None:

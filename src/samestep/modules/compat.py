@@ -2,9 +2,9 @@
 
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
@@ -220,3 +220,30 @@ def _repeats_samples(loader: Any, processes: int) -> bool:
     if batching.batch_size is None:
         return len(batching.batch_sampler) % processes > 0
     return bool(len(loader.dataset) % loader.total_batch_size)
+
+
+class MetricUpdates:
+    """Tells listeners of a torchmetrics object just before it changes.
+
+    It stands in for `Metric._update_count`, which every update and reset writes to first.
+    """
+
+    _listeners: ClassVar[list[Callable[[Any], None]]] = []
+
+    def __set__(self, metric: Any, count: int) -> None:
+        for listener in self._listeners if "_update_count" in vars(metric) else ():
+            listener(metric)
+        vars(metric)["_update_count"] = count
+
+    @classmethod
+    def subscribe(cls, listener: Callable[[Any], None]) -> None:
+        if kind := getattr(sys.modules.get("torchmetrics.metric"), "Metric", None):
+            kind._update_count = cls()
+            cls._listeners.append(listener)
+
+    @classmethod
+    def unsubscribe(cls, listener: Callable[[Any], None]) -> None:
+        if listener in cls._listeners:
+            cls._listeners.remove(listener)
+            if not cls._listeners:
+                del sys.modules["torchmetrics.metric"].Metric._update_count

@@ -1,6 +1,5 @@
 """All that a pass may change and a repeated pass must undo."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -10,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from samestep.modules.attributes import Attributes, restore_tensor
 from samestep.modules.buffers import Buffers
+from samestep.modules.compat import MetricUpdates
 from samestep.modules.wrappers import Modules
 
 
@@ -41,11 +41,11 @@ class Snapshot:
         self._first_hook = RemovableHandle.next_id
 
     def __enter__(self) -> Self:
-        _MetricUpdates.subscribe(self)
+        MetricUpdates.subscribe(self._note_metric)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _MetricUpdates.unsubscribe(self)
+        MetricUpdates.unsubscribe(self._note_metric)
 
     @contextmanager
     def undoing(self) -> Iterator[None]:
@@ -70,30 +70,6 @@ class Snapshot:
                 tensor.data = alias
             restore_tensor(alias, saved)
 
-    def note_metric(self, metric: Any) -> None:
+    def _note_metric(self, metric: Any) -> None:
         if id(metric) not in self._metrics:
             self._metrics[id(metric)] = Attributes([metric], thorough=True)
-
-
-class _MetricUpdates:
-    """Stands in for `Metric._update_count`, which every update and reset writes to first."""
-
-    _snapshots: list[Snapshot] = []  # noqa: RUF012
-
-    def __set__(self, metric: Any, count: int) -> None:
-        for snapshot in self._snapshots if "_update_count" in vars(metric) else ():
-            snapshot.note_metric(metric)
-        vars(metric)["_update_count"] = count
-
-    @classmethod
-    def subscribe(cls, snapshot: Snapshot) -> None:
-        if kind := getattr(sys.modules.get("torchmetrics.metric"), "Metric", None):
-            kind._update_count = cls()
-            cls._snapshots.append(snapshot)
-
-    @classmethod
-    def unsubscribe(cls, snapshot: Snapshot) -> None:
-        if snapshot in cls._snapshots:
-            cls._snapshots.remove(snapshot)
-            if not cls._snapshots:
-                del sys.modules["torchmetrics.metric"].Metric._update_count

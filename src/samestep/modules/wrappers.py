@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain, compress
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from samestep.modules.attributes import is_users
 
 # Every step walks all modules, and through these the loops stay in C.
 _CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "_buffers"))
+_VALUES = methodcaller("values")
 
 
 def distinct(tensors: Iterable[Any]) -> list[Any]:
@@ -28,6 +29,11 @@ def distinct(tensors: Iterable[Any]) -> list[Any]:
     by_id = dict(zip(map(id, found), found, strict=True))
     by_id.pop(id(None), None)
     return list(by_id.values())
+
+
+def entry_of(store: Any, key: str) -> Any:
+    """`store.get(key)`, which TorchScript's stores lack."""
+    return store[key] if key in store else None  # noqa: SIM401
 
 
 def _loaded_class(module: str, name: str) -> Any:
@@ -64,7 +70,7 @@ def plain_name(root: nn.Module, name: str) -> str:
         wraps = isinstance(module, DistributedDataParallel | nn.DataParallel) and part == "module"
         if not wraps and part not in ("_orig_mod", "_checkpoint_wrapped_module"):
             kept.append(part)
-        module = None if module is None else module._modules.get(part)
+        module = None if module is None else entry_of(module._modules, part)
     return ".".join(kept)
 
 
@@ -74,7 +80,9 @@ class Modules:
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         self.roots = list(roots)
         self.all = list({id(m): m for root in self.roots for m in root.modules()}.values())
-        self._children = [dict(children) for children in map(_CHILDREN, self.all)]
+        # TorchScript's stores are no dicts, and cannot gain or lose an entry.
+        self.changeable = [module for module in self.all if isinstance(module._modules, dict)]
+        self._children = [dict(children) for children in map(_CHILDREN, self.changeable)]
         self._by_type: dict[Any, list[Any]] = {}
         self.ddp = self.of_type(DistributedDataParallel)
         self._of_fabric = self.of_type(compat.fabric_module_classes())
@@ -116,11 +124,11 @@ class Modules:
 
     def refreshed(self) -> "Modules":
         """These, unless a module has been added or replaced."""
-        same = self._children == list(map(_CHILDREN, self.all))
+        same = self._children == list(map(_CHILDREN, self.changeable))
         return self if same else Modules(self.roots)
 
     def parameters(self) -> list[nn.Parameter]:
-        return distinct(chain.from_iterable(map(dict.values, map(_PARAMETERS, self.all))))
+        return distinct(chain.from_iterable(map(_VALUES, map(_PARAMETERS, self.all))))
 
     def with_buffers(self) -> list[nn.Module]:
         return list(compress(self.all, map(_BUFFERS, self.all)))

@@ -19,7 +19,7 @@ from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import broadcast
 from samestep.modules.attributes import is_equal, is_plain
 from samestep.modules.buffers import is_power_iteration
-from samestep.modules.wrappers import Modules, plain_name
+from samestep.modules.wrappers import Modules, entry_of, plain_name
 
 # A look at every value also copies the tensors, so that a first write can be undone, up to here.
 _COPIED_BYTES = 16 << 20
@@ -69,7 +69,7 @@ class Slot(NamedTuple):
     @property
     def tensor(self) -> Tensor:
         """An empty one, if it has been removed."""
-        found: Tensor | None = self.store.get(self.key)
+        found: Tensor | None = entry_of(self.store, self.key)
         return _NOTHING if found is None else found
 
     @property
@@ -164,7 +164,7 @@ class Writes:
             if module is slot.module
         )
         kind = "buffer" if slot.is_buffer else "parameter"
-        return f"the {kind} `{next(names)}` of a {type(slot.module).__name__}"
+        return f"the {kind} `{next(names)}` ({type(slot.module).__name__})"
 
     def begin_step(self, *, thorough: bool) -> list[Tensor]:
         """The tensors that a snapshot must copy."""
@@ -255,7 +255,7 @@ class Writes:
                 return list(zip(map(_VERSION, tensors), map(Tensor.data_ptr, tensors), strict=True))
             except (AttributeError, KeyError, RuntimeError, TypeError):
                 pass  # One was removed, or was made under inference mode and has no version.
-        return [_mark(store.get(key), self._is_thorough) for store, key in self._places]
+        return [_mark(entry_of(store, key), self._is_thorough) for store, key in self._places]
 
 
 def _mark(tensor: Tensor | None, with_values: bool) -> Any:

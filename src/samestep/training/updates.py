@@ -49,6 +49,7 @@ class Updates:
         self._should_audit = audits
         self._accept = accepted_outcomes(accept)
         self._engines: dict[str, StepEngine] = {}
+        self._named: set[Tensor] = set()
         self.audits: dict[str, str] = {}
 
     def seed_body(self, number: int, updates: int) -> None:
@@ -87,15 +88,18 @@ class Updates:
                     self.audits[name] = outcome
             if gradient.applies:
                 _apply(record, gradient, partial(compute, is_trial=True))
-            if engine.steps == 1 and not self._comm.rank:
-                known = set(map(id, state.parameters()))
-                # A plain tensor may be an input, as in a gradient penalty.
-                found = (leaf for leaf in engine.external.found() if isinstance(leaf, nn.Parameter))
-                others = (leaf for leaf in found if id(leaf) not in known)
-                warn_of_untrained(others, "give them to the learner's optimizer")
+            self._name_untrained(engine.external.found())
         if modules.sharded:
             self.seed_body(number, nth)  # An optimizer draws as much noise as its shards hold.
         return gradient.totals.result(grad_norm=gradient.norm, lr=rate)
+
+    def _name_untrained(self, leaves: list[Tensor]) -> None:
+        # A plain tensor may be an input, as in a gradient penalty.
+        new = {p for p in leaves if isinstance(p, nn.Parameter)} - self._named
+        if new and not self._comm.rank:
+            self._named |= new
+            others = new - set(self._state.parameters())
+            warn_of_untrained(others, "give them to the learner's optimizer")
 
     def _new_engine(self, name: str) -> StepEngine:
         record = self._state.learners[name]

@@ -16,9 +16,9 @@ from samestep.engine.audit.cuts import NO_GRADIENT, compare_cuts
 from samestep.engine.audit.effects import Effects, find_effects, find_own_generator
 from samestep.engine.audit.probe import Probe, Trial
 from samestep.engine.audit.samples import Rows, Samples
-from samestep.engine.audit.state import State
+from samestep.engine.audit.state import IteratorUsed, State
 from samestep.engine.external_parameters import ExternalParameters
-from samestep.engine.findings import BATCH_NORM, Finding, Findings, undecided
+from samestep.engine.findings import BATCH_NORM, Finding, Findings, side_effect, undecided
 from samestep.engine.job import Job
 from samestep.engine.side_effects import SideEffects
 from samestep.errors import code_of, definition_of, is_out_of_memory
@@ -28,6 +28,8 @@ from samestep.modules.wrappers import Modules, plain_name
 from samestep.rng.generators import preserved
 
 _MOST_AUDITS, _MOST_RETRIES, _CHOICES_IN_A_STEP = 8, 3, 3
+# Of all that a forward pass allocates, which is well above its peak.
+_BYTES_FOR_MANY, _MANY_ROWS = 256 << 20, 256
 
 
 class _Verdict(NamedTuple):
@@ -109,7 +111,11 @@ class Auditor:
                 effects = find_effects(probe, rows, definition)
                 findings += find_own_generator(probe, rows)
                 findings += compare_cuts(probe, rows, definition)
+                if not any(each.is_fault for each in findings) and not state.modules.sharded:
+                    findings += _compare_many(probe, step, rows, definition)
             return _Verdict(effects, findings, probe.keys)
+        except IteratorUsed as used:
+            return _Verdict(effects, [*findings, side_effect(*used.args)], set())
         except Exception as error:
             if is_out_of_memory(error) and job.modules.sharded and self._comm.size > 1:
                 error.add_note("The audit ran out of memory under FSDP. Pass `audit=False`.")
@@ -132,6 +138,18 @@ def _first_pass(probe: Probe) -> Rows:
     rows, probe.uses_autocast = last
     probe.measure(rows, Trial())
     return rows
+
+
+def _compare_many(probe: Probe, step: PlannedStep, rows: Rows, definition: str) -> list[Finding]:
+    """Top-k mining, or an expert's capacity, couples samples only when there are enough."""
+    fitting = len(rows) * _BYTES_FOR_MANY // max(1, probe.forward_bytes)
+    wanted = min(fitting, len(step.samples()), _MANY_ROWS)
+    try:
+        if wanted > len(rows) and len(many := probe.samples.extended(wanted)) > len(rows):
+            return [f for f in compare_cuts(probe, many, definition, trials=1) if f.is_fault]
+    except Exception:
+        pass  # These samples may not go together, and the first ones have been judged.
+    return []
 
 
 def _batch_norm(modules: Modules, step: PlannedStep, bitwise: bool) -> list[Finding]:

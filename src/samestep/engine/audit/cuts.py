@@ -4,7 +4,7 @@ import math
 from itertools import chain, cycle, islice
 
 from samestep.engine.audit.probe import Probe, Trial
-from samestep.engine.audit.samples import Rows
+from samestep.engine.audit.samples import FEW_ROWS, Rows
 from samestep.engine.audit.sketches import distance, distance_to_span
 from samestep.engine.findings import COUPLED, PADDING, PASSED, WRONG_COUNT, Finding, undecided
 from samestep.losses.matching import Key, UnmatchedLoopError, matched
@@ -13,7 +13,7 @@ from samestep.losses.terms import Part
 # The later ones are tried for a loss that draws more than dropout, to reach its other branches.
 _QUANTILES = (0.3, 0.05, 0.8, None)
 _MOST_PARTS, _SEEDS = 6, 4
-_FLOOR_MARGIN, _HIGHEST_FLOOR = 2, 0.25
+_FLOOR_MARGIN, _HIGHEST_FLOOR, _COUNT_ROUNDING = 2, 0.25, 1 + 1e-5
 
 NO_GRADIENT = undecided("the chosen samples have no gradient that stands out from rounding")
 _UNEVEN_NOISE = undecided(
@@ -24,7 +24,8 @@ _CAUSES = {
     PADDING: (
         "the loss depends on padding",
         "Mask padded positions in attention, pooling and the loss, and pack the input of a "
-        "recurrent layer.",
+        "recurrent layer. With padding on the left, mask each row's first label too. What cannot "
+        "be masked, such as NEFTune's scale or a softmax over positions, needs one fixed length.",
     ),
     WRONG_COUNT: (
         "the loss has a wrong count",
@@ -36,16 +37,18 @@ _CAUSES = {
         "its samples are coupled",
         "Compute a contrastive loss or a statistic over the batch with `Joint(encode, combine)` in "
         "a `Run`. Keep attention inside each packed sample. For mixup, draw a sample's partner in "
-        "the dataset, not in `collate`.",
+        "the dataset, not in `collate`. Mask single samples rather than skip a batch.",
     ),
 }
 _SEVERAL_MEANS = " If it adds means with different denominators, give each a `Mean` of its own."
 
 
-def compare_cuts(probe: Probe, rows: Rows, definition: str) -> list[Finding]:
+def compare_cuts(
+    probe: Probe, rows: Rows, definition: str, trials: int = len(_QUANTILES)
+) -> list[Finding]:
     """`definition` says where the loss is, for a term that samestep made itself."""
     findings: list[Finding] = []
-    for seed, quantile in enumerate(_QUANTILES):
+    for seed, quantile in enumerate(_QUANTILES[:trials]):
         trial = Trial(quantile, seed)
         whole = probe.measure(rows, trial)
         for key, part in _distinct(whole.parts):
@@ -67,7 +70,7 @@ def _distinct(parts: dict[Key, Part]) -> list[tuple[Key, Part]]:
 def _cuts(rows: Rows) -> list[list[Rows]]:
     """Unequal ones first, or a count of micro-batches would pass for a count of samples."""
     size = len(rows)
-    edges = dict.fromkeys([max(1, size // 3), size - 1, *range(1, size)])
+    edges = dict.fromkeys([max(1, size // 3), size - 1, *range(1, min(size, FEW_ROWS))])
     return [[rows[:edge], rows[edge:]] for edge in edges]
 
 
@@ -144,12 +147,21 @@ class _Comparison:
 
     def _cause(self) -> str:
         is_padded = not self._probe.samples.are_alike(self._rows)
+        counts = [self._probe.measure(rows, self._trial).count or 0 for rows in self._pieces]
+        if (
+            is_padded
+            and (self._probe.measure(self._rows, self._trial).count or 0)
+            > sum(counts) * _COUNT_ROUNDING
+        ):
+            return PADDING  # Some of it is counted.
         if self._is_combination([self._rows], self._pieces, self._trial):
             is_given = self._part.declared or self._part.divisor is None
             return PADDING if is_padded and not is_given else WRONG_COUNT
         if (interaction := self._interaction()).is_fault:
             return interaction.outcome
-        return PADDING if is_padded and not self._sees_order() else COUPLED
+        # Padding would have shown in the few samples that came before these.
+        is_few = len(self._rows) <= FEW_ROWS
+        return PADDING if is_padded and is_few and not self._sees_order() else COUPLED
 
     def _sees_order(self) -> bool:
         rows = self._rows
@@ -162,7 +174,8 @@ class _Comparison:
         AA and BB hold the same samples, at the same places and with the same noise, as AB and BA.
         """
         probe, rows, is_told = self._probe, self._rows, False
-        pairs = [(a, b) for a in rows for b in reversed(rows) if a < b] or [(rows[0], rows[0])]
+        few = rows[:: -(-len(rows) // FEW_ROWS)]
+        pairs = [(a, b) for a in few for b in reversed(few) if a < b] or [(rows[0], rows[0])]
         pairs.sort(key=lambda pair: not probe.samples.are_alike(pair))
         for seed, (a, b) in zip(range(_SEEDS), cycle(pairs)):
             trial = self._trial._replace(seed=seed)

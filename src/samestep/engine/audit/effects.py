@@ -90,7 +90,8 @@ def find_own_generator(probe: Probe, rows: Rows) -> list[Finding]:
     message = (
         "the same samples gave two different batches, so the dataset or `collate` draws from a "
         "generator of its own, which follows the layout and is not resumed. Draw from the global "
-        "ones, or seed it for each sample, as in `np.random.default_rng(np.random.randint(2**31))`."
+        "ones, or seed it for each sample, as in "
+        "`np.random.default_rng(np.random.randint(2**31))`. Give a transformers collator no `seed`."
     )
     return [Finding(OWN_GENERATOR, message)]
 

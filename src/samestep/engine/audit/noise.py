@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samestep.errors import SamestepError
+from samestep.rng.generators import preserved
 
 # A loop that draws until it is content would never end.
-_MOST_DRAWS = 20_000
+_MOST_HELD = 500
 _RATES = ("dropout_p", "dropout")
 
 
@@ -51,13 +52,17 @@ class Noise:
         if operation is torch.ops.aten.bernoulli_.float:
             return args[0].fill_(1)
         values = {each.name: each.default_value for each in schema.arguments} | given
-        rule = None if self._quantile is None else _RULES.get(name.strip("_").removesuffix("_like"))
+        if name.startswith("rrelu"):
+            slope = (values["lower"] + values["upper"]) / 2
+            return call(lower=slope, upper=slope, generator=None)
+        kind = name.strip("_").removesuffix("_like")
+        is_held = self._quantile is not None and len(self.draws) < _MOST_HELD
+        rule = _AT_THEIR_MEAN.get(kind) or (_RULES.get(kind) if is_held else None)
         # Before the draw, which may overwrite its own probabilities.
         fixed = rule(self._quantile, values) if rule else None
-        drawn = call(generator=None)
+        with preserved() if kind in _AT_THEIR_MEAN else nullcontext():
+            drawn = call(generator=None)
         self.draws.append((name, tuple(getattr(drawn, "shape", ()))))
-        if len(self.draws) > _MOST_DRAWS:
-            raise SamestepError(f"the loss made over {_MOST_DRAWS:,} random draws")
         if fixed is None:
             self.is_free = True
             return drawn
@@ -97,6 +102,9 @@ _RULES: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "bernoulli": lambda q, given: q < given.get("p", given["self"]),
     "exponential": lambda q, given: -math.log1p(-q) / given["lambd"],
     "multinomial": _multinomial,
+}
+# How many numbers these take depends on their input, so they are never left free.
+_AT_THEIR_MEAN: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "standard_gamma": lambda _, given: given["self"],
     "sample_dirichlet": lambda _, given: given["self"] / given["self"].sum(-1, keepdim=True),
 }

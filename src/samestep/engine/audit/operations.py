@@ -61,6 +61,7 @@ class Operations(TorchDispatchMode):
         self._noise = noise
         self._rounding = rounding
         self._journal = journal
+        self.new_bytes = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -79,6 +80,7 @@ class Operations(TorchDispatchMode):
         for tensor in _plain_tensors(result) if is_new else ():
             self._rounding.note(tensor)
             self._journal.note_new(tensor)
+            self.new_bytes += tensor.nbytes
         return result
 
 

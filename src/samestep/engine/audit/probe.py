@@ -69,6 +69,8 @@ class Probe:
         self.state = state
         self.rounding = Rounding()
         self.uses_autocast = False
+        self.forward_bytes = 0
+        """The most that a forward pass has allocated."""
         self.keys: set[Key] = set()
         """Every part of the loss that it has met."""
         self._comm = comm
@@ -116,6 +118,7 @@ class Probe:
                     batch = self._step.on_device(batch, len(rows))
                     with job.autocast() if self.uses_autocast else nullcontext():
                         term = self._term(batch, len(rows))
+                self.forward_bytes = max(self.forward_bytes, operations.new_bytes)
                 shape, parts = shape_of(term), parts_of(term)
                 keys = [k if isinstance(k, str) else max(k, -1) for k in shape.keys]
                 chosen = [p for k, p in zip(keys, parts, strict=True) if trial.key in (k, None)]
@@ -137,7 +140,9 @@ class Probe:
         self.keys.update(shape.keys)
         after = _host_generators()
         is_free = noise.is_free or after != before or self.state.has_drawn()
-        draws = (*noise.draws, after) if is_free else tuple(noise.draws)
+        # A sampler that rejects, such as Poisson's, draws as often as its input makes it.
+        end = hash(torch.get_rng_state().numpy().tobytes()) if noise.is_free else None
+        draws = (*noise.draws, after, end) if is_free else tuple(noise.draws)
         trained = {
             key: part._replace(total=part.total.detach())
             for key, part in zip(keys, parts, strict=True)

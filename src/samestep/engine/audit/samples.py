@@ -13,9 +13,14 @@ from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Prefetcher
 from samestep.data.source import Request, Source
 
-_MOST_ROWS, _CANDIDATES = 6, 12
+FEW_ROWS, _CANDIDATES = 6, 12
 
 Rows = tuple[int, ...]
+
+
+class _ReadOnce(Source):
+    def load(self, request: Request) -> Any:
+        return self.samples(request)
 
 
 class _ReadTwice(Source):
@@ -27,24 +32,43 @@ class Samples:
     """They are numbered from the smallest. Each `attempt` takes others, if the step has them."""
 
     def __init__(self, step: PlannedStep, attempt: int) -> None:
-        feed = step.feed
-        self._step, self._cut = step, feed.step(step.number)
-        self.limit, self._positions = _candidates(self._cut, attempt)
+        self._step, self._cut = step, step.feed.step(step.number)
+        self.limit, self._eligible = _candidates(self._cut, attempt)
         """How many rows a real micro-batch has."""
-        request = portable(self._cut.request(self._positions, feed.plan.seed))
-        source = _ReadTwice(feed.source.dataset, None)
-        # In a worker if the run has any, since a dataset may open files that must not fork.
-        with closing(Prefetcher(source, [(0, request)], min(feed.workers, 1), False)) as loader:
-            self._readings = next(loader)[1]
+        # The most unlike of the same candidates would be the same samples again.
+        self._positions = self._eligible[
+            : min(max(self.limit, 2), FEW_ROWS) if attempt else _CANDIDATES
+        ]
+        self._readings = self._read(_ReadTwice, self._positions)
         first, count = self._readings[0], len(self._positions)
         self._are_apart = isinstance(first, list) and len(first) == count
         self._shapes = [_shape(each) for each in first] if self._are_apart else [()] * count
-        self._by_size = sorted(range(count), key=lambda row: sum(map(sum, self._shapes[row])))
+        self._by_size = self._sorted(count)
+
+    def extended(self, wanted: int) -> Rows:
+        """As many as are `wanted`, if the step has them."""
+        more = self._eligible[len(self._positions) : wanted]
+        if len(more) and self._are_apart:
+            samples = self._read(_ReadOnce, more)
+            self._readings[0].extend(samples)
+            self._shapes = [*self._shapes, *map(_shape, samples)]
+        return tuple(self._sorted(min(wanted, len(self._shapes))))
+
+    def _sorted(self, count: int) -> list[int]:
+        return sorted(range(count), key=lambda row: sum(map(sum, self._shapes[row])))
+
+    def _read(self, kind: type[Source], positions: Integers) -> Any:
+        feed = self._step.feed
+        requests = [(0, portable(self._cut.request(positions, feed.plan.seed)))]
+        # In a worker if the run has any, since a dataset may open files that must not fork.
+        loader = Prefetcher(kind(feed.source.dataset, None), requests, min(feed.workers, 1), False)
+        with closing(loader):
+            return next(loader)[1]
 
     def choices(self) -> list[Rows]:
         """Samples as unlike as can be, then two small ones of a shape, for when those fail."""
         order = self._by_size
-        places = np.linspace(0, len(order) - 1, min(len(order), max(self.limit, 2), _MOST_ROWS))
+        places = np.linspace(0, len(order) - 1, min(len(order), max(self.limit, 2), FEW_ROWS))
         pairs = ((a, b) for a in order for b in order if a < b and self.are_alike((a, b)))
         return [tuple(order[int(place)] for place in places), next(pairs, (order[0], order[0]))]
 
@@ -69,9 +93,7 @@ def _candidates(step: CutStep, attempt: int) -> tuple[int, Integers]:
         # No longer than a real micro-batch's; or, if that has one row, the shorter half.
         longest = lengths[piece].max() if len(piece) > 1 else np.sort(lengths)[len(lengths) // 2]
         positions = positions[lengths <= longest]
-    # The most unlike of the same candidates would be the same samples again.
-    wanted = min(max(len(piece), 2), _MOST_ROWS) if attempt else _CANDIDATES
-    return len(piece), np.random.default_rng(attempt).permutation(positions)[:wanted]
+    return len(piece), np.random.default_rng(attempt).permutation(positions)
 
 
 def _shape(sample: Any) -> tuple[tuple[int, ...], ...]:

@@ -30,7 +30,8 @@ def sketch_of(parameters: Sequence[Tensor]) -> Sketch:
         if parameter.grad is None or not width:
             rings.append(np.zeros(width))
             continue
-        own = local(parameter.grad).detach().to_dense().resolve_conj()
+        gradient = parameter.grad.detach()
+        own = local(gradient.to_dense() if gradient.is_sparse else gradient).resolve_conj()
         flat = (torch.view_as_real(own) if own.is_complex() else own).flatten()
         turns = len(flat) // width
         wide = torch.promote_types(flat.dtype, torch.float32)

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from samestep.data.source import Source
 from samestep.engine.audit.operations import Journal, memory_of
 from samestep.engine.audit.variables import Variables
 from samestep.engine.job import Job
+from samestep.errors import users_line
 from samestep.modules.attributes import Attributes, is_plain, is_users
 from samestep.modules.snapshot import Snapshot
-from samestep.modules.wrappers import Modules
+from samestep.modules.wrappers import Modules, entry_of
 from samestep.modules.writes import Writes
 
 _LARGEST_FILL = 0.04
@@ -35,7 +36,27 @@ class Change(NamedTuple):
 
     @property
     def value(self) -> Any:
-        return self.store.get(self.key)
+        return entry_of(self.store, self.key)
+
+
+class IteratorUsed(BaseException):
+    """With its name and the user's line. It passes a loop's own `except Exception`."""
+
+
+class _Untouchable:
+    """Stands in for an iterator, so that the audit uses up none of it."""
+
+    def __init__(self, name: str, iterator: Any) -> None:
+        self._name, self._iterator = name, iterator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+    def __iter__(self) -> "_Untouchable":
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise IteratorUsed(f"the iterator {self._name}", users_line())
 
 
 class State:
@@ -68,6 +89,7 @@ class State:
                 zeros.copy_(_LARGEST_FILL * torch.rand(zeros.shape, generator=torch.Generator()))
             snapshot = Snapshot(self.modules, self._job.owners, thorough=True)
             self._snapshot = undo.enter_context(snapshot)
+            self._iterators = [*snapshot.attributes.iterators(), *self._others.iterators()]
             undo.callback(self.restore)
             yield
 
@@ -75,11 +97,16 @@ class State:
     def passing(self) -> Iterator[None]:
         """Wraps a pass, which goes on from the present state."""
         self._snapshot.buffers.restart_power_iterations()
+        iterators = [(store, key, store.get(key)) for _, store, key in self._iterators]
+        for name, store, key in self._iterators:
+            store[key] = _Untouchable(_named(name), store.get(key))
         self._variables.write()
         try:
             yield
         finally:
             self._variables.read()
+            for store, key, iterator in iterators:
+                store[key] = iterator
             self.modules.reshard()
 
     def restore(self) -> None:
@@ -104,7 +131,7 @@ class State:
             else:
                 lines[place] = line
         for n, (slot, (_, alias)) in enumerate(zip(self.writes.slots, self._bound, strict=True)):
-            now = slot.store.get(slot.key)
+            now = entry_of(slot.store, slot.key)
             if n in lines or (now is not None and now.data_ptr() != alias.data_ptr()):
                 found.append(Change(self.writes.describe(n), slot.store, slot.key, lines.get(n), n))
         for attributes in (self._snapshot.attributes, self._others):
