@@ -29,7 +29,7 @@ from samestep.rng.generators import preserved
 
 _MOST_AUDITS, _MOST_RETRIES, _CHOICES_IN_A_STEP = 8, 3, 3
 # Of all that a forward pass allocates, which is well above its peak.
-_BYTES_FOR_MANY, _MANY_ROWS = 256 << 20, 256
+_BYTES_FOR_MANY, _MANY_ROWS = 32 << 20, 256
 
 
 class _Verdict(NamedTuple):
@@ -112,7 +112,9 @@ class Auditor:
                 findings += find_own_generator(probe, rows)
                 findings += compare_cuts(probe, rows, definition)
                 if not any(each.is_fault for each in findings) and not state.modules.sharded:
-                    findings += _compare_many(probe, step, rows, definition)
+                    # A `Joint` promises the memory of one micro-batch.
+                    most = samples.limit if isinstance(job.loss, Joint) else len(step.samples())
+                    findings += _compare_many(probe, rows, most, definition)
             return _Verdict(effects, findings, probe.keys)
         except IteratorUsed as used:
             return _Verdict(effects, [*findings, side_effect(*used.args)], set())
@@ -140,10 +142,10 @@ def _first_pass(probe: Probe) -> Rows:
     return rows
 
 
-def _compare_many(probe: Probe, step: PlannedStep, rows: Rows, definition: str) -> list[Finding]:
+def _compare_many(probe: Probe, rows: Rows, most: int, definition: str) -> list[Finding]:
     """Top-k mining, or an expert's capacity, couples samples only when there are enough."""
     fitting = len(rows) * _BYTES_FOR_MANY // max(1, probe.forward_bytes)
-    wanted = min(fitting, len(step.samples()), _MANY_ROWS)
+    wanted = min(fitting, most, _MANY_ROWS)
     try:
         if wanted > len(rows) and len(many := probe.samples.extended(wanted)) > len(rows):
             return [f for f in compare_cuts(probe, many, definition, trials=1) if f.is_fault]
