@@ -13,8 +13,9 @@ QUICK := tests/test_contract.py tests/engine tests/losses tests/checkpoint tests
 quick: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow and not soak" $(QUICK)
 
+# A third worker fills two cores while a test waits for a launcher or a timeout.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -120,7 +120,7 @@ class Communicator:
         warning = partial(failures.warn_of_wait, self.rank, message[0])
         patience = Patience(timeout, failures.WARN_AFTER, warning)
         frames = self._transport.gather(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), patience)
-        return list(map(pickle.loads, frames))
+        return [message if n == self.rank else pickle.loads(each) for n, each in enumerate(frames)]
 
 
 class _Announcer:

@@ -13,7 +13,7 @@ from samestep.engine.passes import Counts
 from samestep.errors import InputError
 from samestep.losses.terms import Joint, Loss, functions_of, require_loss
 from samestep.modules.attributes import is_users_object
-from samestep.modules.wrappers import Modules, distinct
+from samestep.modules.wrappers import Modules
 
 
 class Job:
@@ -62,8 +62,7 @@ class Job:
 
     def untrained(self) -> list[Tensor]:
         """The modules' other parameters that a backward pass may reach."""
-        found = distinct([*self.parameters, *self.modules.parameters()])
-        return [parameter for parameter in found[len(self.parameters) :] if parameter.requires_grad]
+        return self.modules.trainable_besides(self.parameters)
 
     def clear_gradients(self) -> None:
         """A frozen parameter loses its last gradient too, which an optimizer would apply again."""

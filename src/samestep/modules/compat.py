@@ -228,22 +228,15 @@ class MetricUpdates:
     It stands in for `Metric._update_count`, which every update and reset writes to first.
     """
 
-    _listeners: ClassVar[list[Callable[[Any], None]]] = []
+    listeners: ClassVar[list[Callable[[Any], None]]] = []
 
     def __set__(self, metric: Any, count: int) -> None:
-        for listener in self._listeners if "_update_count" in vars(metric) else ():
+        for listener in self.listeners if "_update_count" in vars(metric) else ():
             listener(metric)
         vars(metric)["_update_count"] = count
 
     @classmethod
-    def subscribe(cls, listener: Callable[[Any], None]) -> None:
-        if kind := getattr(sys.modules.get("torchmetrics.metric"), "Metric", None):
+    def install(cls) -> None:
+        kind = getattr(sys.modules.get("torchmetrics.metric"), "Metric", None)
+        if kind and "_update_count" not in vars(kind):
             kind._update_count = cls()
-            cls._listeners.append(listener)
-
-    @classmethod
-    def unsubscribe(cls, listener: Callable[[Any], None]) -> None:
-        if listener in cls._listeners:
-            cls._listeners.remove(listener)
-            if not cls._listeners:
-                del sys.modules["torchmetrics.metric"].Metric._update_count

@@ -41,11 +41,12 @@ class Snapshot:
         self._first_hook = RemovableHandle.next_id
 
     def __enter__(self) -> Self:
-        MetricUpdates.subscribe(self._note_metric)
+        MetricUpdates.install()
+        MetricUpdates.listeners.append(self._note_metric)
         return self
 
     def __exit__(self, *_: object) -> None:
-        MetricUpdates.unsubscribe(self._note_metric)
+        MetricUpdates.listeners.remove(self._note_metric)
 
     @contextmanager
     def undoing(self) -> Iterator[None]:

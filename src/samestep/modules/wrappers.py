@@ -130,6 +130,13 @@ class Modules:
     def parameters(self) -> list[nn.Parameter]:
         return distinct(chain.from_iterable(map(_VALUES, map(_PARAMETERS, self.all))))
 
+    def trainable_besides(self, known: Iterable[Any]) -> list[Any]:
+        own = {id(None), *map(id, known)}
+        found = list(chain.from_iterable(map(_VALUES, map(_PARAMETERS, self.all))))
+        if own.issuperset(map(id, found)):
+            return []
+        return distinct(p for p in found if id(p) not in own and p.requires_grad)
+
     def with_buffers(self) -> list[nn.Module]:
         return list(compress(self.all, map(_BUFFERS, self.all)))
 

@@ -36,9 +36,9 @@ def _mix(value: Any) -> Any:
     return value ^ (value >> 31)
 
 
-def key(*parts: int) -> int:
-    """One 64-bit key from several integers."""
-    state = 0
+def key(*parts: int, after: int = 0) -> int:
+    """One 64-bit key from several integers, which may go on `after` the key of earlier ones."""
+    state = after
     for part in parts:
         state = _mix((state + (part + 1) * _GOLDEN) & _MASK)
     return state

@@ -1,7 +1,11 @@
 """The key of each kind of noise. Checkpoints resume into these, so their values never change."""
 
+from functools import lru_cache
+
 from samestep.arguments import Integers
 from samestep.rng.keys import Keys, Purpose, key, keys
+
+_start = lru_cache(maxsize=16)(key)  # Every step needs the same few.
 
 
 def samples(seed: int, epoch: int, places: Integers) -> Keys:
@@ -11,11 +15,11 @@ def samples(seed: int, epoch: int, places: Integers) -> Keys:
 
 def collate(seed: int, step: int, position: int) -> int:
     """`position` is that of the micro-batch's first sample in the step."""
-    return key(seed, Purpose.COLLATE, step, position)
+    return key(step, position, after=_start(seed, Purpose.COLLATE))
 
 
 def model(seed: int, step: int, position: int, update: int) -> int:
-    return key(seed, Purpose.MODEL, step, position, update)
+    return key(step, position, update, after=_start(seed, Purpose.MODEL))
 
 
 def combine(seed: int, *counters: int) -> int:
@@ -24,7 +28,7 @@ def combine(seed: int, *counters: int) -> int:
 
 def body(seed: int, step: int, updates: int) -> int:
     """What optimizers, hooks and the loop draw after a step's first `updates` gradients."""
-    return key(seed, Purpose.BODY, step, updates)
+    return key(step, updates, after=_start(seed, Purpose.BODY))
 
 
 def evaluation_samples(seed: int, indices: Integers) -> Keys:
