@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep.distributed import compat
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.compat import copy_each, stored_values
 from samestep.distributed.local.shared_memory_sum import add_up, fits_shared_memory
@@ -58,16 +59,11 @@ def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def _split_like(tensors: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
-    pieces = flat.split([tensor.numel() for tensor in tensors])
-    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+    return compat.flatten(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
 
 
 def unflatten_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
-    copy_each(tensors, _split_like(tensors, flat))
+    copy_each(tensors, compat.unflatten(flat, tensors))
 
 
 def carrier(comm: Communicator, tensor: Tensor) -> dist.ProcessGroup | None:
@@ -77,7 +73,7 @@ def carrier(comm: Communicator, tensor: Tensor) -> dist.ProcessGroup | None:
 
 def take_gradients(parameters: Sequence[Tensor], flat: Tensor) -> None:
     """Make `flat` the parameters' gradients: with no copy, where their strides allow."""
-    for parameter, piece in zip(parameters, _split_like(parameters, flat), strict=True):
+    for parameter, piece in zip(parameters, compat.unflatten(flat, parameters), strict=True):
         fits = piece.stride() == parameter.stride()
         parameter.grad = (
             piece if fits else torch.empty_like(parameter, dtype=flat.dtype).copy_(piece)

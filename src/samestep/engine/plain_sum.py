@@ -91,9 +91,9 @@ class PlainSum:
         flat = None
         if not sparse and self._are_small():
             pairs = zip(self._parameters, gradients, strict=True)
-            flat = flatten(
-                [torch.zeros_like(p) if g is None else g.detach() for p, g in pairs]
-            ).numpy()
+            flat = flatten([torch.zeros_like(p) if g is None else g for p, g in pairs]).numpy(
+                force=True
+            )
         return Usage(unused | self._shards.unused if self._shards else unused, sparse, flat)
 
     def _are_small(self) -> bool:

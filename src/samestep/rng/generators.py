@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 _CANARY_KEY = 0x5A3E_57E9_0BAD_5EED
+with torch.inference_mode(False):
+    _DRAW = torch.zeros((), dtype=torch.int64, device="cpu")
 
 
 def _cuda_generators() -> tuple[torch.Generator, ...]:
@@ -67,7 +69,7 @@ class DrawDetector:
 
 def next_draws() -> tuple[float, float, float]:
     """One number from each of `random`, NumPy and torch, which shows where each stands."""
-    return random.random(), np.random.random(), torch.randint(1 << 62, (), device="cpu").item()
+    return random.random(), np.random.random(), _DRAW.random_().item()
 
 
 @cache
