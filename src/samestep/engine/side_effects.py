@@ -77,11 +77,11 @@ class SideEffects:
                     )
                 )
 
-    def begin_step(self, job: Job, *, thorough: bool) -> Snapshot:
+    def begin_step(self, job: Job, *, thorough: bool, is_first: bool = False) -> Snapshot:
         """All that the step's passes may change."""
         self._may_repeat = self._is_thorough = thorough
         self._passes = 0
-        self._tensors = self.writes(job.modules).begin_step(thorough=thorough)
+        self._tensors = self.writes(job.modules).begin_step(thorough=thorough, copies_all=is_first)
         return Snapshot(
             job.modules,
             job.owners,

@@ -152,7 +152,7 @@ class StepEngine:
     def _transaction(self, job: Job) -> Iterator[Snapshot]:
         """Audit, and save what the passes may change. An error undoes them."""
         self.steps += 1
-        thorough = self._is_thorough
+        thorough, is_first = self._is_thorough, self.steps == 1
         searches = (thorough or self._settings.searches_every_step) and not job.modules.sharded
         others = {p: p.grad for p in job.untrained()}
         start, job.hooks = None, GradientHooks(job.parameters)
@@ -163,9 +163,11 @@ class StepEngine:
             job.clear_gradients()
             with self._comm.together(), job.modules.unsynced(), torch.set_grad_enabled(True):
                 if thorough:
-                    self.side_effects.compare_ranks(job, is_first=self.steps == 1)
+                    self.side_effects.compare_ranks(job, is_first=is_first)
                 self._audit(job)
-                with self.side_effects.begin_step(job, thorough=thorough) as start:
+                with self.side_effects.begin_step(
+                    job, thorough=thorough, is_first=is_first
+                ) as start:
                     yield start
         except BaseException:
             job.clear_gradients()

@@ -21,7 +21,7 @@ from samestep.modules.attributes import is_equal, is_plain
 from samestep.modules.buffers import is_power_iteration
 from samestep.modules.wrappers import Modules, entry_of, plain_name
 
-# A look at every value also copies the tensors, so that a first write can be undone, up to here.
+# The first step copies all tensors, so that a write that nobody expected can be undone, up to here.
 _COPIED_BYTES = 16 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RANKS_TOLERANCE = 1e-5
@@ -120,8 +120,9 @@ def fingerprint(tensors: Iterable[Tensor]) -> list[float]:
     """Numbers that tell whether the ranks hold the same values, up to rounding."""
     numbers = []
     for flat in (each.detach().flatten() for each in tensors if is_plain(each)):
-        sizes = (flat if flat.itemsize > 2 else flat.float()).abs()
-        numbers += [float(sizes.sum()), float(sizes[::2].sum())]
+        flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
+        wide = flat if flat.dtype in (torch.float32, torch.float64) else flat.float()
+        numbers += [float(half.dot(half)) for half in wide.tensor_split(2)]
     return numbers
 
 
@@ -166,11 +167,11 @@ class Writes:
         kind = "buffer" if slot.is_buffer else "parameter"
         return f"the {kind} `{next(names)}` ({type(slot.module).__name__})"
 
-    def begin_step(self, *, thorough: bool) -> list[Tensor]:
+    def begin_step(self, *, thorough: bool, copies_all: bool) -> list[Tensor]:
         """The tensors that a snapshot must copy."""
         self._is_thorough, self._spoiled = thorough, set()
         chosen: Iterable[int] = self.written
-        if thorough and sum(slot.tensor.nbytes for slot in self.slots) <= _COPIED_BYTES:
+        if copies_all and sum(slot.tensor.nbytes for slot in self.slots) <= _COPIED_BYTES:
             chosen = range(len(self.slots))
         self._copied, self._tables = {}, {}
         for n in chosen:
