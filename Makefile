@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.base
 	$(BIN)/samestep demo
 
-QUICK := tests/test_contract.py tests/engine tests/losses tests/checkpoint tests/training/test_learner.py \
-	tests/training/test_loop.py tests/data/test_cut.py tests/data/test_plan.py
+QUICK := tests/test_contract.py tests/engine tests/losses tests/checkpoint/test_store.py \
+	tests/training/test_learner.py tests/training/test_loop.py tests/data/test_cut.py
 
 quick: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow and not soak" $(QUICK)
