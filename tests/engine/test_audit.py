@@ -213,7 +213,7 @@ def test_attention_across_packed_samples_is_not_blamed_on_padding():
 NOISES = [
     torch.randn,
     lambda shape: np.random.randn(*shape),
-    lambda shape: torch.poisson(torch.ones(shape)),
+    lambda shape: torch.empty(shape).log_normal_(),
     lambda shape, own=torch.Generator(): torch.randn(shape, generator=own),  # noqa: B008
 ]
 

@@ -41,6 +41,8 @@ def test_an_honest_run_passes(name, precision):
 @pytest.mark.soak
 @pytest.mark.parametrize("precision", ["float32", "bf16", "autocast"])
 @pytest.mark.parametrize("name", MODELS)
-def test_an_honest_run_passes_with_any_seed_and_cut(name, precision):
+def test_an_honest_run_passes_with_any_seed_and_cut(name, precision, monkeypatch):
+    # Its LSTM has no bfloat16 on some processors.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     for seed, micro_batch in enumerate([1, 1, 2, 2, 3, 4, 5, 6]):
         assert audited(name, precision, micro_batch, seed + 1) == "passed"

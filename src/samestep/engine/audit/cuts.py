@@ -177,6 +177,7 @@ class _Comparison:
         few = rows[:: -(-len(rows) // FEW_ROWS)]
         pairs = [(a, b) for a in few for b in reversed(few) if a < b] or [(rows[0], rows[0])]
         pairs.sort(key=lambda pair: not probe.samples.are_alike(pair))
+        fault, is_even = None, True
         for seed, (a, b) in zip(range(_SEEDS), cycle(pairs)):
             trial = self._trial._replace(seed=seed)
             # With both in between, every batch is padded alike.
@@ -185,11 +186,17 @@ class _Comparison:
             gap = self._gap(same, mixed, trial)
             if gap <= max(self._limit, probe.rounding.tolerance):
                 is_told = True
-            elif len({probe.measure(each, trial).draws for each in same + mixed}) == 1:
+            elif len({probe.measure(each, trial).draws for each in same + mixed}) > 1:
+                is_even = False
+            elif fault is None:
                 if gap > _FLOOR_MARGIN * self._floor(mixed, trial):
                     is_reweighted = self._part.declared and self._is_combination(mixed, same, trial)
-                    return self._fault(WRONG_COUNT if is_reweighted else COUPLED, gap)
-                is_told = True
+                    fault = self._fault(WRONG_COUNT if is_reweighted else COUPLED, gap)
+                else:
+                    is_told = True
+        # Where the number of draws follows the samples, equal ones may be chance.
+        if fault and is_even:
+            return fault
         return Finding(PASSED) if is_told else _UNEVEN_NOISE
 
     def _is_combination(self, target: list[Rows], pieces: list[Rows], trial: Trial) -> bool:

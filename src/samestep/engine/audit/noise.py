@@ -105,6 +105,8 @@ _RULES: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
 }
 # How many numbers these take depends on their input, so they are never left free.
 _AT_THEIR_MEAN: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
+    "poisson": lambda _, given: given["self"].round(),
+    "binomial": lambda _, given: (given["count"] * given["prob"]).round(),
     "standard_gamma": lambda _, given: given["self"],
     "sample_dirichlet": lambda _, given: given["self"] / given["self"].sum(-1, keepdim=True),
 }
