@@ -23,9 +23,9 @@ _CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "
 _VALUES = methodcaller("values")
 
 
-def distinct(tensors: Iterable[Any]) -> list[Any]:
+def distinct(items: Iterable[Any]) -> list[Any]:
     """Each once, in order, and no None."""
-    found = list(tensors)
+    found = list(items)
     by_id = dict(zip(map(id, found), found, strict=True))
     by_id.pop(id(None), None)
     return list(by_id.values())
@@ -79,7 +79,7 @@ class Modules:
 
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         self.roots = list(roots)
-        self.all = list({id(m): m for root in self.roots for m in root.modules()}.values())
+        self.all: list[nn.Module] = distinct(m for root in self.roots for m in root.modules())
         # TorchScript's stores are no dicts, and cannot gain or lose an entry.
         self.changeable = [module for module in self.all if isinstance(module._modules, dict)]
         self._children = [dict(children) for children in map(_CHILDREN, self.changeable)]

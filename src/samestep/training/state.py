@@ -17,7 +17,7 @@ from samestep.distributed.tensors import broadcast, is_sharded
 from samestep.errors import InputError
 from samestep.losses.totals import on_host
 from samestep.modules.buffers import Buffers
-from samestep.modules.wrappers import Modules
+from samestep.modules.wrappers import Modules, distinct
 from samestep.training.entries import DictEntry, Entry, ModuleEntry, make_entry
 from samestep.training.learner import Learner, LearnerRecord, record_of
 
@@ -113,7 +113,7 @@ class State:
     def parameters(self) -> list[Tensor]:
         found: list[Tensor] = [*self.modules().parameters()]
         found += [parameter for each in self.learners.values() for parameter in each.parameters()]
-        return list({id(parameter): parameter for parameter in found}.values())
+        return distinct(found)
 
     def outline(self) -> dict[str, Any]:
         """What must be equal on all ranks before any tensor can be sent."""

@@ -182,3 +182,7 @@ def make_plan(args: Any, loader: Any, keywords: Mapping[str, Any]) -> Plan:
         return plan
     before = spec_of(plan).schedule.steps_before(int(whole))
     return Plan(size, steps=before + math.ceil(fraction * (plan.steps - before)), **options)
+
+
+def has_custom_loss(trainer: Any) -> bool:
+    return type(trainer).compute_loss is not Trainer.compute_loss

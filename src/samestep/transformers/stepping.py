@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from samestep.data.feed import Feed
 from samestep.data.plan import PlanSpec, StepSamples
@@ -18,6 +18,7 @@ from samestep.errors import InputError
 from samestep.integrations.plans import warn_of_long_schedule
 from samestep.integrations.steps import AdaptedEngine
 from samestep.losses.terms import Mean
+from samestep.transformers.settings import has_custom_loss
 
 # Its weight is often too small for the audit to see.
 _ROUTER_LOSS = Finding(
@@ -80,7 +81,7 @@ class Stepper(TrainerCallback):
             # It never reduces, and its search would hide the loss's graph from the count's check.
             model.find_unused_parameters = False
         # A subclass may keep state in `compute_loss`.
-        owners = [] if type(trainer).compute_loss is Trainer.compute_loss else [trainer]
+        owners = [trainer] if has_custom_loss(trainer) else []
         scaler = trainer.accelerator.scaler
 
         def limit(_: Any) -> float | None:

@@ -330,7 +330,7 @@ class SameStepTrainer(Trainer):
         self._stepper = None
 
     def _make_counter(self) -> Counter:
-        is_custom = type(self).compute_loss is not Trainer.compute_loss
+        is_custom = settings.has_custom_loss(self)
         has_function = self.compute_loss_func is not None or self.label_smoother is not None
         return Counter(self._count, self.model, has_function, is_custom, self._settings.accept)
 
@@ -365,7 +365,7 @@ class SameStepTrainer(Trainer):
             return mean
 
         # Messages and the audit look at the user's function.
-        is_custom = type(self).compute_loss is not Trainer.compute_loss
+        is_custom = settings.has_custom_loss(self)
         own = self.compute_loss if is_custom else self.compute_loss_func or self.model
         vars(mean_loss)["__wrapped__"] = getattr(own, "forward", own)
         return mean_loss
