@@ -22,7 +22,7 @@ def has_ever_joined() -> bool:
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """With `unflatten`, torch's own loop in C++, which saves 4% of a tiny model's step."""
+    """With `unflatten`, torch's own loop in C++, which shows in a tiny model's step."""
     flat: Tensor = torch._utils._flatten_dense_tensors(tensors)
     return flat
 

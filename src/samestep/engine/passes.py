@@ -169,7 +169,7 @@ def weighted(parts: Sequence[Part], divisors: list[float], scale: float, *, wait
 
 
 def _constant(value: float, like: Tensor) -> Tensor:
-    """Steps mostly want the same few, and making one is 2% of a tiny model's step."""
+    """Steps mostly want the same few, and making one shows in a tiny model's step."""
     kept = _kept_constant(value, like.dtype, like.device)
     # A hook may have written to it.
     return torch.full_like(like, value) if kept._version or type(like) is not Tensor else kept

@@ -49,7 +49,7 @@ class AdaptedEngine:
         """Leave it in `.grad`, scaled as `scaler` expects. Every rank must call.
 
         With no scaler it is also clipped, to what `clip_norm` gives for the trained parameters.
-        That saves the framework two passes over the gradient, which is 4% of a short step.
+        That saves the framework two passes over the gradient, which shows in a short step.
         """
 
         def limit(job: Job) -> float | None:
