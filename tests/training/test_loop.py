@@ -3,6 +3,7 @@ import os
 import pty
 import random
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -193,8 +194,12 @@ def test_progress_is_one_bar_on_a_terminal(monkeypatch):
         monkeypatch.setattr(sys, "stderr", stream)
         with make_run(parts()[1], progress=True) as run:
             list(run)
-        text = os.read(screen, 1 << 16).decode()
+    seen = b""
+    with suppress(OSError):  # A terminal passes text on in parts, and ends with an error.
+        while part := os.read(screen, 4096):
+            seen += part
     os.close(screen)
+    text = seen.decode()
     assert "━" in text
     assert "step 6/6" in text
     assert text.count("\n") == 1
