@@ -18,6 +18,7 @@ PLAN = {
     "tail": "flush",
     "sampling_weights": None,
 }
+NOISE = {"noise": "sample", "keeps_noise": False}
 
 
 def test_lightning_writes_format_1_and_refuses_a_newer_one(tmp_path):
@@ -31,6 +32,7 @@ def test_lightning_writes_format_1_and_refuses_a_newer_one(tmp_path):
     assert saved["samestep"] == {
         "format": 1,
         "plan": PLAN | {"shuffle": False, "seed": 3, "limit_train_batches": 1.0},
+        **NOISE,
         "epoch": {"values": {"loss": (loss, targets)}, "metrics": {}},
     }
     saved["samestep"]["format"] = 2
@@ -45,7 +47,7 @@ def test_trainer_writes_format_1_and_refuses_a_newer_one(tmp_path):
     path = tmp_path / "checkpoint-1" / "samestep_plan.json"
     saved = json.loads(path.read_text())
     plan = PLAN | {"shuffle": True, "seed": 42}
-    assert saved == {"format": 1, "plan": plan, "unlogged_losses": []}
+    assert saved == {"format": 1, "plan": plan, "unlogged_losses": [], **NOISE}
     path.write_text(json.dumps(saved | {"format": 2}))
     with pytest.raises(CheckpointError, match="Upgrade samestep"):
         tagging_trainer(tmp_path, sentences(30), args).train(str(path.parent))

@@ -26,7 +26,7 @@ SIGNATURES = {
     "Learner.updates": None,
     "Run": "plan, dataset, *, state=mappingproxy({}), micro_batch=None, micro_tokens=None, "
     "collate=None, workers=0, directory=None, keep=None, loggers=None, bitwise=False, audit=True, "
-    "accept=(), progress=True",
+    "accept=(), noise='sample', progress=True",
     "Run.audits": None,
     "Run.evaluate": "self, dataset, fn, *, micro_batch=None, micro_tokens=None, lengths=None, "
     "collate=None",
@@ -54,7 +54,7 @@ SIGNATURES = {
 STRATEGY = (
     "*, batch_size=None, batch_tokens=None, count=None, lengths=None, micro_batch=None, "
     "micro_tokens=None, tail=None, shuffle=None, seed=None, sampling_weights=None, "
-    "on_nonfinite='raise', audit=True, accept=(), start_method=None, "
+    "on_nonfinite='raise', audit=True, accept=(), noise='sample', start_method=None, "
     "timeout=None, process_group_backend=None, **refused"
 )
 SUBMODULES = {
@@ -64,7 +64,7 @@ SUBMODULES = {
         "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, count=None, "
         "micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, tail=None, "
         "shuffle=None, seed=None, sampling_weights=None, on_nonfinite='raise', audit=True, "
-        "accept=(), **trainer_keywords"
+        "accept=(), noise='sample', **trainer_keywords"
     },
     "testing": {
         "assert_layout_invariant": "command, layouts, *, steps=None, accept=(), timeout=180.0, "

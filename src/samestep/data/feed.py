@@ -1,6 +1,6 @@
 """Supplies one rank with its micro-batches of a plan's steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from samestep.arguments import Integers
 from samestep.data.batches import to_device
 from samestep.data.cut import Layout, Piece, cut
+from samestep.data.history import History
 from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.prefetch import Prefetcher
 from samestep.data.source import Request, Source
@@ -71,6 +72,7 @@ class Feed:
         device: torch.device,
         in_lockstep: bool,
         workers: int,
+        history: History,
     ) -> None:
         self.plan = plan
         self.source = source
@@ -78,6 +80,9 @@ class Feed:
         self.rank = rank
         self.device = device
         self.workers = workers
+        self.history = history
+        self.keys_by_sample = history.noise == "sample"
+        """Whether noise is keyed by sample, and not by micro-batch."""
         self._size = len(source.dataset)
         self._in_lockstep = in_lockstep
         self._cuts: dict[int, CutStep] = {}
@@ -91,6 +96,12 @@ class Feed:
         self._watch: Watch | None = None
         self._watched: StepSamples | None = None
         self._restarts_in_a_row = 0
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint, to which `history.dump()` was added."""
+        self.history.load(saved)
+        self.keys_by_sample = self.history.noise == "sample"
+        self._start_over()  # `collate` may have drawn the other kind of noise.
 
     def step(self, number: int) -> CutStep:
         if number not in self._cuts:
@@ -200,6 +211,10 @@ class Feed:
             warn(f"{problem} The step is redone, and the run goes on, with {setting} or less.")
         self._has_warned = True
         self.layout = smaller
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """Drop all that was cut or loaded ahead."""
         self.close()
         self.release(self.plan.steps)
 

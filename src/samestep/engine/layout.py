@@ -8,6 +8,7 @@ from samestep import arguments
 from samestep.arguments import Integers, optional_whole_number
 from samestep.data.cut import CPU_CALL_COST, GPU_CALL_COST, Layout
 from samestep.data.feed import Feed
+from samestep.data.history import History
 from samestep.data.plan import PlanSpec
 from samestep.data.source import Source
 from samestep.distributed.communicator import Communicator
@@ -50,7 +51,8 @@ def make_feed(
     comm: Communicator,
     modules: Modules,
     workers: int,
+    history: History,
 ) -> Feed:
     # SyncBatchNorm counts in any mode, since the loop may switch it on later.
     in_lockstep = modules.in_lockstep or bool(modules.of_type(nn.SyncBatchNorm))
-    return Feed(plan, source, layout, comm.rank, modules.device, in_lockstep, workers)
+    return Feed(plan, source, layout, comm.rank, modules.device, in_lockstep, workers, history)

@@ -37,6 +37,7 @@ class Checkpoints:
     def additions(self, steps: StepLoader, *, is_whole: bool) -> dict[str, Any]:
         """`is_whole` is False for a checkpoint of the weights alone."""
         trainer, own = self._trainer, {"format": FORMAT, "plan": steps.identity}
+        own |= steps.feed.history.dump()
         if not is_whole:
             return {"samestep": own}
         state = self._loaded or {
@@ -58,6 +59,7 @@ class Checkpoints:
         trainer, state = self._trainer, checkpoint.get("samestep_resume")
         if saved := checkpoint.get("samestep"):
             require_same_plan(saved, steps.identity)
+            steps.feed.resume(saved)
             self._training.resumed = saved.get("epoch", self._training.resumed)
         elif done := trainer.global_step:
             self._notify(

@@ -9,6 +9,7 @@ import torch
 
 from samestep.data.batches import map_leaves, to_device
 from samestep.data.feed import Feed
+from samestep.data.history import History
 from samestep.data.plan import digest, membership
 from samestep.data.planned import PlannedStep
 from samestep.data.step_input import MicroBatch
@@ -130,19 +131,26 @@ class StepLoader(StandIn):
     batch_sampler = None
 
     def __init__(
-        self, loader: Any, trainer: Any, options: Options, comm: Communicator, notify: Notify
+        self,
+        loader: Any,
+        trainer: Any,
+        options: Options,
+        history: History,
+        comm: Communicator,
+        notify: Notify,
     ) -> None:
         super().__init__(loader)
         source, modules = LoaderSource(loader, "training"), Modules([trainer.lightning_module])
         plan = make_plan(loader, source.size, options, trainer.max_epochs, notify)
         self.identity = membership(plan) | {"limit_train_batches": trainer.limit_train_batches}
         own = limits(loader, options, plan.lengths)
-        answers = comm.exchange("the training loader", (self.identity, digest(plan.lengths), own))
-        if any(answer[:2] != answers[0][:2] for answer in answers):
-            problem = "The ranks have different training datasets, lengths or seeds."
-            fix = "Pass the whole dataset and one `seed` on every rank; samestep shares it out."
+        shared = self.identity, digest(plan.lengths), history.noise
+        answers = comm.exchange("the training loader", (shared, own))
+        if any(other != shared for other, _ in answers):
+            problem = "The ranks have different training datasets, lengths, seeds or `noise`."
+            fix = "Pass the whole dataset, which samestep shares out, and the same arguments."
             raise raised_on_all_ranks(InputError(f"{problem} {fix}"))
-        layout = make_layout(comm, modules, *answers[0][2], plan.lengths)
+        layout = make_layout(comm, modules, *answers[0][1], plan.lengths)
         if has_own_batches(loader):
             notify(
                 f"The training loader's {type(loader.batch_sampler).__name__} is replaced: steps "
@@ -152,7 +160,7 @@ class StepLoader(StandIn):
             )
         if unused := unused_worker_settings(loader):
             notify(f"The training loader's workers run with the default {' and '.join(unused)}.")
-        self.feed = make_feed(plan, source, layout, comm, modules, loader.num_workers)
+        self.feed = make_feed(plan, source, layout, comm, modules, loader.num_workers, history)
         self.sampler = Clock(trainer, plan)
         self.step: LightningStepInput | None = None
         self._trainer = trainer

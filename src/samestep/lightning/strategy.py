@@ -11,6 +11,7 @@ from torch import Tensor
 
 from samestep import arguments
 from samestep.arguments import optional_whole_number
+from samestep.data.history import History, checked_noise
 from samestep.distributed.signals import stop_requests
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
@@ -49,6 +50,8 @@ class SameStep(Ranks):
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
         accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
+        noise: What keys dropout and other noise: each `"sample"`, alike on any layout, or each
+            `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
         start_method: As in DDPStrategy. By default `"popen"`, or `"fork"` in a notebook.
         timeout: As in DDPStrategy.
         process_group_backend: As in DDPStrategy.
@@ -74,6 +77,7 @@ class SameStep(Ranks):
         on_nonfinite: Literal["raise", "skip"] = "raise",
         audit: bool = True,
         accept: Collection[str] = (),
+        noise: Literal["sample", "micro_batch"] = "sample",
         start_method: str | None = None,
         timeout: timedelta | None = None,
         process_group_backend: str | None = None,
@@ -102,6 +106,8 @@ class SameStep(Ranks):
             sampling_weights,
         )
         self._count = count
+        self._history = History(checked_noise(noise))
+        """It outlasts a reloaded loader, and a `fit` that another continues."""
         self._settings = adapter_settings(on_nonfinite, audit, accept)
         self._notices: set[str] = set()
         self._undo = ExitStack()
@@ -191,7 +197,9 @@ class SameStep(Ranks):
 
     def _step_loader(self, dataloader: Any) -> StepLoader:
         trainer = self._trainer
-        steps = StepLoader(dataloader, trainer, self._options, self._comm, self._notify)
+        steps = StepLoader(
+            dataloader, trainer, self._options, self._history, self._comm, self._notify
+        )
         if self._steps is not None:
             self._steps.close()
             if steps.identity != self._steps.identity:

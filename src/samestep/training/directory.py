@@ -16,7 +16,8 @@ from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
 from samestep.checkpoint.structure import tied_differences
 from samestep.checkpoint.tree import Encoder, copied
 from samestep.checkpoint.weights import bullet_list
-from samestep.data.plan import PlanSpec, StepSamples, digest, membership
+from samestep.data.feed import Feed
+from samestep.data.plan import StepSamples, digest, membership
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.training.beginning import Beginning
@@ -40,14 +41,15 @@ class RunDirectory:
         self,
         path: Path,
         comm: Communicator,
-        plan: PlanSpec,
+        feed: Feed,
         state: State,
         bits: dict[str, Any],
         keep: int | None,
     ) -> None:
         self.path = path
         self._comm = comm
-        self._plan = plan
+        self._feed = feed
+        self._plan = feed.plan
         self._state = state
         self._bits = bits
         self._keep = keep
@@ -136,6 +138,7 @@ class RunDirectory:
             found += [f'"{name}": {line}' for line in lines]
         if found := found or tied_differences(self._state.models_with(saved)):
             self._refuse(checkpoint, found)
+        self._feed.resume(manifest)
         if self._comm.rank == 0 and not position.is_finished:
             self._warn_of_changes(manifest, saved)
         self._restore(checkpoint, saved)
@@ -215,6 +218,7 @@ class RunDirectory:
             "plan": plan,
             "processes": self._comm.size,
             "bits": self._bits,
+            **self._feed.history.dump(),
             "state": {
                 name: entry.facts() | {"began": self._beginning.facts[name]}
                 for name, entry in self._state.entries.items()
@@ -258,5 +262,6 @@ class RunDirectory:
                 "`load_weights` and a new `directory`."
             )
         changes = arguments.differences(manifest["bits"], self._bits, "")
+        changes += arguments.differences(manifest, {"noise": self._feed.history.noise}, "")
         if changes and (manifest["bits"]["bitwise"] or self._bits["bitwise"]):
             warn(f"The bits will differ from those of an unbroken run:{bullet_list(changes)}")

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from types import MappingProxyType, TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from samestep.arguments import optional_whole_number, whole_number
 from samestep.checkpoint import pending
+from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed import signals
@@ -47,6 +48,8 @@ class Run:
         bitwise: Whether to end on the same bits on any number of processes.
         audit: Whether to check, at each learner's first update, that the loss ignores the cut.
         accept: Outcomes of the audit, as `audits` spells them, that are not to stop the run.
+        noise: What keys dropout and other noise: each `"sample"`, alike on any layout, or each
+            `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
         progress: Whether rank 0 shows progress.
     """
 
@@ -66,6 +69,7 @@ class Run:
         bitwise: bool = False,
         audit: bool = True,
         accept: Collection[str] = (),
+        noise: Literal["sample", "micro_batch"] = "sample",
         progress: bool = True,
     ) -> None:
         self._comm = comm = current_communicator("`Run`")
@@ -82,7 +86,8 @@ class Run:
             if bitwise:
                 refuse_unrepeatable(modules, layout)
             workers = whole_number("workers", workers, least=0)
-            self._feed = make_feed(spec, Source(dataset, collate), layout, comm, modules, workers)
+            source, history = Source(dataset, collate), History(checked_noise(noise))
+            self._feed = make_feed(spec, source, layout, comm, modules, workers, history)
             self._updates = Updates(
                 self._feed, comm, self._state, audits=bool(audit), accept=accept
             )
@@ -265,7 +270,7 @@ class Run:
             raise InputError(f"`directory` is {directory!r}. Pass a path on a mounted file system.")
         path = Path(directory).expanduser().absolute()
         bits = what_bits_depend_on(self._plan, self._state, self._feed.layout)
-        return RunDirectory(path, self._comm, self._plan, self._state, bits, keep)
+        return RunDirectory(path, self._comm, self._feed, self._state, bits, keep)
 
     def _require_agreement(self, audit: bool) -> None:
         plan, layout = self._plan, self._feed.layout
@@ -276,6 +281,7 @@ class Run:
             "`micro_tokens`": layout.micro_tokens,
             "`bitwise`": layout.bitwise,
             "`audit`": audit,
+            "`noise`": self._feed.history.noise,
             "having a `directory`": bool(self._directory),
             "the kind of device": self._feed.device.type,
             **self._state.outline(),

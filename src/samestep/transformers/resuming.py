@@ -71,7 +71,7 @@ class Checkpoints(TrainerCallback):
     def save(self, folder: str) -> None:
         unlogged = self._stepper.unlogged
         plan = {"format": FORMAT, "plan": membership(self._plan), "unlogged_losses": unlogged}
-        Path(folder, _PLAN_FILE).write_text(json.dumps(plan))
+        Path(folder, _PLAN_FILE).write_text(json.dumps(plan | self._stepper.feed.history.dump()))
         state = {
             "is_in_epoch": self._is_in_epoch,
             "interrupted": self._interrupted,
@@ -89,6 +89,7 @@ class Checkpoints(TrainerCallback):
             saved = json.loads(path.read_text())
             require_same_plan(saved, membership(plan))
             require_no_gap(plan, done, int(state.epoch) if state.epoch % 1 == 0 else None)
+            self._stepper.feed.resume(saved)
             self._stepper.unlogged = saved["unlogged_losses"]
         else:
             warn(

@@ -13,6 +13,7 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from samestep.data.feed import Feed
+from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
 from samestep.data.planned import PlannedStep
 from samestep.data.source import Source
@@ -48,6 +49,8 @@ class SameStepTrainer(Trainer):
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
         accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
+        noise: What keys dropout and other noise: each `"sample"`, alike on any layout, or each
+            `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class SameStepTrainer(Trainer):
         on_nonfinite: Literal["raise", "skip"] = "raise",
         audit: bool = True,
         accept: Collection[str] = (),
+        noise: Literal["sample", "micro_batch"] = "sample",
         **trainer_keywords: Any,
     ) -> None:
         settings.refuse_overrides(type(self), SameStepTrainer)
@@ -86,6 +90,7 @@ class SameStepTrainer(Trainer):
         self._plan_keywords = {name: value for name, value in given.items() if value is not None}
         self._limits = (micro_batch, micro_tokens)
         self._count = count
+        self._noise = checked_noise(noise)
         self._settings = adapter_settings(on_nonfinite, audit, accept)
         self._stepper: Stepper | None = None
         self._is_in_loss = False
@@ -341,14 +346,15 @@ class SameStepTrainer(Trainer):
         plan = spec_of(self._plan)
         micro_batch, micro_tokens = settings.micro_limits(loader, *self._limits)
         layout = make_layout(comm, modules, micro_batch, micro_tokens, plan.lengths)
-        own = (membership(plan), plan.steps, digest(plan.lengths), layout)
+        own = (membership(plan), plan.steps, digest(plan.lengths), layout, self._noise)
         if any(other != own for other in comm.exchange("the start of training", own)):
             raise InputError(
-                "The ranks differ in their dataset, plan or micro-batch limits. Give every rank "
-                "the whole dataset and the same arguments; samestep shares the samples out."
+                "The ranks differ in their dataset, plan, micro-batch limits or `noise`. Give every "
+                "rank the whole dataset and the same arguments; samestep shares the samples out."
             )
         source = Source(loader.dataset, loader.collate_fn)
-        return make_feed(plan, source, layout, comm, modules, loader.num_workers)
+        history = History(self._noise)
+        return make_feed(plan, source, layout, comm, modules, loader.num_workers, history)
 
     def _loss_of(self, step: PlannedStep) -> Callable[[Any], Mean]:
         def mean_loss(batch: Any) -> Mean:
