@@ -13,12 +13,15 @@ from samestep.data.cut import Layout, Piece, cut
 from samestep.data.history import History
 from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.prefetch import Prefetcher
-from samestep.data.source import Request, Source
+from samestep.data.source import Drawn, Request, Source
 from samestep.data.step_input import MicroBatch
 from samestep.data.watch import Watch
 from samestep.errors import InputError, SamestepError, raised_on_all_ranks, warn
+from samestep.noise.draws import Rows
+from samestep.noise.report import Report
+from samestep.noise.rules import Rules
 from samestep.rng import seeds
-from samestep.rng.keys import Keys
+from samestep.rng.keys import Keys, Purpose
 
 _ROWS_CUT_AHEAD = 1024
 # Each tensor from a worker holds a file descriptor until it is copied, as pinning also does.
@@ -87,6 +90,7 @@ class Feed:
         self._in_lockstep = in_lockstep
         self._cuts: dict[int, CutStep] = {}
         self._batches: dict[tuple[int, int], Any] = {}
+        self._reports: dict[tuple[int, int], Report] = {}
         self._prefetcher: Prefetcher | None = None
         self._next = (0, 0)
         self._has_warned = False
@@ -117,6 +121,28 @@ class Feed:
         """Forget this step and those before it."""
         self._cuts = {n: step for n, step in self._cuts.items() if n > number}
         self._batches = {tag: batch for tag, batch in self._batches.items() if tag[0] > number}
+        if self._reports:
+            self._reports = {tag: each for tag, each in self._reports.items() if tag[0] > number}
+
+    def collate_reports(self, number: int) -> list[Report]:
+        """What `collate` drew for the batches of this step that are loaded."""
+        return [report for tag, report in self._reports.items() if tag[0] == number]
+
+    def take_rules(self, rules: Rules) -> bool:
+        """Returns whether they outdate the batches that were loaded."""
+        is_stale = bool(self._reports) or rules.of_collate() != self.source.rules.of_collate()
+        self.source.rules = rules
+        if is_stale:
+            self._start_over()
+        return is_stale
+
+    def request(self, number: int, positions: Integers) -> Request:
+        step = self.step(number)
+        request = step.request(positions, self.plan.seed)
+        if not self.keys_by_sample or self.source.collate is None:
+            return request
+        rows = Rows(self.plan.seed, Purpose.COLLATE, number, 0, positions, step.samples.lengths)
+        return request._replace(rows=rows)
 
     def on_device(self, number: int, index: int) -> Any:
         """A call's batch, which the loss may change: asking again gives it as it was."""
@@ -149,6 +175,8 @@ class Feed:
                 self.close()  # The stream has moved past the request that failed.
                 raise
             if self._next[0] == number:
+                if type(batch) is Drawn:
+                    batch, self._reports[self._next] = batch
                 if self.workers and self._next[1] >= _SHARED_BATCHES and self.device.type == "cpu":
                     batch = to_device(batch, self.device)
                 self._batches[self._next] = batch
@@ -187,7 +215,7 @@ class Feed:
                 del self._cuts[number]  # A rank that is never needed would hold every cut.
             for index, call in enumerate(step.calls):
                 assert call.positions is not None
-                request = step.request(call.positions, self.plan.seed)
+                request = self.request(number, call.positions)
                 yield (number, index), portable(request) if self.workers else request
 
     def shrink(self, number: int, ordinal: int) -> None:

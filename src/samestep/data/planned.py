@@ -7,8 +7,11 @@ from typing import Any
 from samestep.data.batches import to_device
 from samestep.data.feed import Feed
 from samestep.data.step_input import MicroBatch
+from samestep.noise.draws import Draws, Rows
+from samestep.noise.rules import Rules
 from samestep.rng import seeds
 from samestep.rng.generators import seed_all
+from samestep.rng.keys import Purpose
 
 
 class PlannedStep:
@@ -23,11 +26,14 @@ class PlannedStep:
         self.size = len(samples.indices) if samples.lengths is None else int(samples.lengths.sum())
         self.is_audited = False
         """Whether the audit is running now."""
-        self._update = update
+        self.update = update
+        self.draws: Draws | None = None
+        """Those of the latest micro-batch, if noise is keyed by sample."""
+        self._lengths = samples.lengths
 
     @property
     def combine_key(self) -> int:
-        return seeds.combine(self.feed.plan.seed, self.number, self._update)
+        return seeds.combine(self.feed.plan.seed, self.number, self.update)
 
     def samples(self) -> list[int]:
         return self.feed.plan.samples(self.number)
@@ -45,7 +51,16 @@ class PlannedStep:
     def seed_model(self, micro_batch: MicroBatch) -> None:
         assert micro_batch.positions is not None
         first = int(micro_batch.positions[0])
-        seed_all(seeds.model(self.feed.plan.seed, self.number, first, self._update))
+        feed, positions = self.feed, micro_batch.positions
+        seed_all(seeds.model(feed.plan.seed, self.number, first, self.update))
+        if feed.keys_by_sample:
+            rows = Rows(
+                feed.plan.seed, Purpose.MODEL, self.number, self.update, positions, self._lengths
+            )
+            self.draws = Draws(feed.source.rules, rows)
+
+    def take_rules(self, rules: Rules) -> None:
+        self.feed.take_rules(rules)
 
     @contextmanager
     def auditing(self) -> Iterator[None]:
@@ -57,7 +72,7 @@ class PlannedStep:
             self.is_audited = False
 
     def end(self) -> None:
-        seed_all(seeds.body(self.feed.plan.seed, self.number, max(self._update, 1)))
+        seed_all(seeds.body(self.feed.plan.seed, self.number, max(self.update, 1)))
 
     def shrink(self, ordinal: int) -> None:
         self.feed.shrink(self.number, ordinal)

@@ -9,6 +9,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 from samestep.arguments import Integers
 from samestep.data.batches import stack
 from samestep.errors import InputError
+from samestep.noise import kernels
+from samestep.noise.draws import Draws, Rows
+from samestep.noise.report import Report
+from samestep.noise.rules import Rules
 from samestep.rng.generators import DrawDetector, seed_all
 from samestep.rng.keys import Keys
 
@@ -22,6 +26,15 @@ class Request(NamedTuple):
     sample_keys: Callable[[], Keys]
     """Called only for a dataset that draws random numbers."""
     collate_key: int
+    rows: Rows | None = None
+    """What keys the noise of `collate`, if that is keyed by sample."""
+
+
+class Drawn(NamedTuple):
+    """A batch whose `collate` drew noise."""
+
+    batch: Any
+    report: Report
 
 
 def dataset_size(dataset: Any) -> int:
@@ -50,6 +63,8 @@ class Source:
             raise InputError(f"`collate` is {collate!r:.60}. Pass a function of a list of samples.")
         self.dataset = dataset
         self.collate = None if collate is default_collate else collate
+        self.rules = Rules()
+        """Of all the run's draws. They are here because workers get a copy of the source."""
         self._draws = False
 
     def load(self, request: Request) -> Any:
@@ -61,7 +76,13 @@ class Source:
         samples = self.samples(request)
         if self.collate is not None:
             seed_all(request.collate_key)
-            return self.collate(samples)
+            if request.rows is None:
+                return self.collate(samples)
+            kernels.install()
+            with Draws(self.rules, request.rows) as draws:
+                batch = self.collate(samples)
+            report = draws.report(looks_at_generators=True)
+            return batch if report is None or batch is None else Drawn(batch, report)
         try:
             return stack(samples)
         except (RuntimeError, TypeError, ValueError) as error:

@@ -7,8 +7,14 @@ from samestep.errors import InputError, raised_on_all_ranks, warn
 
 COUPLED, WRONG_COUNT, PADDING = "coupled loss", "wrong count", "padding"
 SIDE_EFFECT, OWN_GENERATOR, BATCH_NORM = "side effect", "own generator", "BatchNorm"
+UNTIED = "untied noise"
 PASSED, UNDECIDED = "passed", "not audited: "
 _ACCEPTABLE = (COUPLED, WRONG_COUNT, PADDING, SIDE_EFFECT, OWN_GENERATOR, BATCH_NORM)
+
+MIXING = (
+    'For Mixup or CutMix, draw each sample\'s partner in the dataset: see "Mixing samples" in '
+    "docs/noise.md."
+)
 
 
 class Finding(NamedTuple):

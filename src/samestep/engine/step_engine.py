@@ -20,6 +20,7 @@ from samestep.engine.hooks import GradientHooks
 from samestep.engine.job import Job
 from samestep.engine.joint import Encoding, SendingBack, combined
 from samestep.engine.loss_scale import LossScale, ScalerScale
+from samestep.engine.noise.keying import Keying
 from samestep.engine.passes import (
     Counting,
     Counts,
@@ -51,6 +52,7 @@ class _Report(NamedTuple):
     side_effects: Any
     parameters: int
     unfrozen: list[int]
+    noise: Any
 
 
 @dataclass(kw_only=True)
@@ -80,6 +82,7 @@ class StepEngine:
         self.external = ExternalParameters()
         self.side_effects = SideEffects(comm, self.findings, bitwise=settings.bitwise)
         self._auditor = Auditor(comm, self.findings, self.side_effects, self.external)
+        self._keying = Keying(comm, self.findings, self.side_effects, self.external)
         self.steps = 0
         """How many gradients it has begun."""
 
@@ -164,6 +167,7 @@ class StepEngine:
             with self._comm.together(), job.modules.unsynced(), torch.set_grad_enabled(True):
                 if thorough:
                     self.side_effects.compare_ranks(job, is_first=is_first)
+                self._keying.begin_step(job, thorough=thorough)
                 self._audit(job)
                 with self.side_effects.begin_step(
                     job, thorough=thorough, is_first=is_first
@@ -176,6 +180,7 @@ class StepEngine:
             raise
         finally:
             self.external.end()
+            self._keying.end_step()
             job.hooks.give_back()
             for parameter, gradient in others.items():
                 parameter.grad = gradient
@@ -186,6 +191,7 @@ class StepEngine:
             self._auditor.audit_if_due(job, bitwise=self._settings.bitwise)
         if is_cut:
             self.findings.stop_on_fault(job.title)
+        self._keying.learn_if_due(job, saw_noise=self._auditor.saw_noise)
 
     def _first_attempt(self, job: Job, scale: LossScale | ScalerScale | None) -> Attempt:
         expected = self._expected
@@ -235,9 +241,11 @@ class StepEngine:
             self.side_effects.report(start) if trains else None,
             len(job.parameters),
             job.unfrozen(),
+            self._keying.report(),
         )
         reports = comm.exchange(job.step.label, own)
-        if self._has_changed(job, reports):
+        noise = [report.noise for report in reports]
+        if self._has_changed(job, reports) or self._keying.is_surprised(job, noise):
             return Outcome(is_void=True)
         if not trains:
             return Outcome(found=work.conclude([report.work for report in reports]))
@@ -291,7 +299,7 @@ class StepEngine:
                 for micro_batch, batch in job.step.micro_batches():
                     ordinal = micro_batch.ordinal
                     start.buffers.restart_power_iterations()
-                    with self.side_effects.watching(job, micro_batch):
+                    with self.side_effects.watching(job, micro_batch), self._keying.drawing():
                         if gradients:
                             gradients.hide()
                         with job.autocast(), self._forward_checks(job):
@@ -302,6 +310,7 @@ class StepEngine:
                             if roots.tensors:
                                 torch.autograd.backward(roots.tensors, roots.gradients)
                             gradients.take(ordinal)
+                    self._keying.end_micro_batch()
                     del roots, batch
         except Exception as error:
             if ordinal is None or not is_out_of_memory(error):

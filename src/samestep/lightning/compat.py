@@ -73,6 +73,10 @@ def _correcting(base: Any, correct: Callable[[Any, Any], Any]) -> type:
     return type(base.__name__, (base,), members)
 
 
+def wrap_before_transfer(module: Any, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    wrap(module, "_on_before_batch_transfer", wrapper, undo)
+
+
 def transferred(trainer: Any, batch: Any) -> Any:
     """A training batch after Lightning's transfer hooks."""
     batch = trainer.precision_plugin.convert_input(batch)

@@ -1,7 +1,7 @@
 """The training loader: one of Lightning's batches stands for one whole step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,11 @@ from samestep.lightning.loaders import (
     make_plan,
     unused_worker_settings,
 )
-from samestep.lightning.refusals import refuse_accumulation
+from samestep.lightning.refusals import is_users, refuse_accumulation
 from samestep.modules.wrappers import Modules
+from samestep.noise import kernels
+from samestep.noise.rules import Rules
+from samestep.rng.generators import RandomState
 
 
 class LightningStepInput(PlannedStep):
@@ -46,6 +49,7 @@ class LightningStepInput(PlannedStep):
         self._passes = 0
         self._first: Any = None
         self._marks: list[Any] = []
+        self._generators: RandomState | None = None
 
     @property
     def calls(self) -> list[MicroBatch]:
@@ -67,11 +71,30 @@ class LightningStepInput(PlannedStep):
             call = MicroBatch(*(piece := cut.shares[0][0]))
             batch = feed.source.load(cut.request(piece.positions, feed.plan.seed))
         self.seed_model(call)
+        if self.draws is not None:
+            kernels.install()
         return batch
+
+    def transferring(self) -> AbstractContextManager[Any]:
+        """Wraps a transfer hook, which may draw noise for the latest batch."""
+        return nullcontext() if self.draws is None or self.is_audited else self.draws
+
+    def take_rules(self, rules: Rules) -> None:
+        if self.feed.take_rules(rules) or (self.draws is not None and self.draws.has_drawn):
+            self._passes += 1  # The first batch has other noise than it should.
+        elif self.draws is not None:
+            self.draws.rules = rules
+            self.draws.seed_host()
+
+    def end(self) -> None:
+        super().end()
+        self.draws = None  # Validation batches pass the same hooks.
 
     def note_transferred(self, batch: Any) -> None:
         if self._first is None and not self.is_one_piece:
             self._marks = _marks(batch)
+        if self._first is None and self.draws is not None and _has_start_hook(self._trainer):
+            self._generators = RandomState()
 
     def begin(self, first: Any) -> None:
         if self._marks and not self._passes and self._marks != _marks(first):
@@ -81,6 +104,8 @@ class LightningStepInput(PlannedStep):
                 "`on_after_batch_transfer`, which sees them all."
             )
         self._first = first
+        if self._generators is not None:
+            self._generators.restore()  # The other micro-batches follow no such hook.
 
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
         if self._passes:
@@ -107,9 +132,15 @@ class LightningStepInput(PlannedStep):
         dummy = compat.module_of(trainer, "loggers.logger").DummyLogger
         trainer.loggers = [dummy() for _ in loggers]
         try:
-            yield
+            with super().auditing():
+                yield
         finally:
             trainer.loggers = loggers
+
+
+def _has_start_hook(trainer: Any) -> bool:
+    owners = (trainer.lightning_module, *trainer.callbacks)
+    return any(is_users(each.on_train_batch_start) for each in owners)
 
 
 def _marks(batch: Any) -> list[tuple[int, int]]:

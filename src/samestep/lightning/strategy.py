@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -157,6 +157,7 @@ class SameStep(Ranks):
                 trainer, self._comm, count, clipping, self._settings, self._notify
             )
             self._undo.callback(self._training.release_schedulers)
+            compat.wrap_before_transfer(self.lightning_module, self._keyed, self._undo)
             compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
             count_validation_in_steps(trainer)
             if self._options.batch_tokens or self._options.tail == "carry":
@@ -211,10 +212,15 @@ class SameStep(Ranks):
         return steps
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
-        batch = super().batch_to_device(batch, device, dataloader_idx)
+        batch = self._keyed(super().batch_to_device, batch, device, dataloader_idx)
         if self._steps is not None and self._steps.step is not None:
             self._steps.step.note_transferred(batch)
         return batch
+
+    def _keyed(self, hook: Any, *args: Any, **kwargs: Any) -> Any:
+        step = self._steps.step if self._steps and self._trainer.training else None
+        with step.transferring() if step else nullcontext():
+            return hook(*args, **kwargs)
 
     # Steps.
 

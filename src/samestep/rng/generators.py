@@ -17,10 +17,46 @@ def _cuda_generators() -> tuple[torch.Generator, ...]:
     return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
 
 
-def seed_all(key: int) -> None:
+def default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    generators = getattr(getattr(torch, device.type, None), "default_generators", ())
+    return generators[device.index or 0] if generators else None
+
+
+def seed_host(key: int) -> None:
     # All three are Mersenne Twisters, so one seed for all would make their draws agree.
     random.seed(key)
     np.random.seed(key >> 32)
+
+
+def next_on_host() -> tuple[float, float]:
+    """One number from each of `random` and NumPy, which shows where each stands."""
+    return random.random(), np.random.random()
+
+
+def host_state() -> tuple[int, ...]:
+    """Equal while neither has moved. It moves neither, and is slow."""
+    _, words, position, *_ = np.random.get_state()
+    return hash(random.getstate()[1]), hash(np.asarray(words).tobytes()), int(position)
+
+
+def host_has_drawn(key: int) -> bool:
+    """Whether either has, since `seed_host(key)`. It leaves them somewhere else."""
+    found = next_on_host()
+    seed_host(key)
+    return found != next_on_host()
+
+
+def device_has_drawn() -> bool:
+    """Whether a GPU's generator has, since it was seeded."""
+    return any(generator.get_offset() for generator in _cuda_generators())
+
+
+def seed_all(key: int) -> None:
+    seed_host(key)
     # torch.manual_seed also visits every absent backend, which takes 200 times as long.
     torch.default_generator.manual_seed(key)
     for generator in _cuda_generators():
@@ -68,8 +104,7 @@ class DrawDetector:
 
 
 def next_draws() -> tuple[float, float, float]:
-    """One number from each of `random`, NumPy and torch, which shows where each stands."""
-    return random.random(), np.random.random(), _DRAW.random_().item()
+    return *next_on_host(), _DRAW.random_().item()
 
 
 @cache

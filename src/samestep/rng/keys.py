@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     BODY = 7
     EVALUATION = 8
     COMBINE = 9
+    NOISE = 10
 
 
 def _mix(value: Any) -> Any:

@@ -22,6 +22,11 @@ def model(seed: int, step: int, position: int, update: int) -> int:
     return key(step, position, update, after=_start(seed, Purpose.MODEL))
 
 
+def noise(seed: int, purpose: int, step: int, update: int) -> int:
+    """With a sample's position, it keys that sample's noise in `collate` or the model."""
+    return key(step, update, after=_start(seed, Purpose.NOISE, purpose))
+
+
 def combine(seed: int, *counters: int) -> int:
     return key(seed, Purpose.COMBINE, *counters)
 

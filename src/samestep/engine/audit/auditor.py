@@ -36,6 +36,7 @@ class _Verdict(NamedTuple):
     effects: Effects
     findings: list[Finding]
     keys: set[Key]
+    saw_noise: bool = False
 
 
 class Auditor:
@@ -57,6 +58,7 @@ class Auditor:
         self._code: Any = None
         """That of the latest step's function."""
         self._due: set[Any] = set()
+        self.saw_noise = False
         self._audits = self._retries = self._choices = 0
 
     def audit_if_due(self, job: Job, *, bitwise: bool) -> None:
@@ -71,7 +73,8 @@ class Auditor:
         for _ in range(_CHOICES_IN_A_STEP):
             with preserved(), step.auditing():
                 own = self._audit(job, step, bitwise)
-            effects, findings, keys = self._comm.exchange(f"the audit of {step.label}", own)[0]
+            verdict = self._comm.exchange(f"the audit of {step.label}", own)[0]
+            effects, findings, keys, self.saw_noise = verdict
             self._choices += 1
             if NO_GRADIENT not in findings:
                 break
@@ -115,7 +118,7 @@ class Auditor:
                     # A `Joint` promises the memory of one micro-batch.
                     most = samples.limit if isinstance(job.loss, Joint) else len(step.samples())
                     findings += _compare_many(probe, rows, most, definition)
-            return _Verdict(effects, findings, probe.keys)
+            return _Verdict(effects, findings, probe.keys, probe.saw_noise)
         except IteratorUsed as used:
             return _Verdict(effects, [*findings, side_effect(*used.args)], set())
         except Exception as error:

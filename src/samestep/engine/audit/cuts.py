@@ -6,7 +6,15 @@ from itertools import chain, cycle, islice
 from samestep.engine.audit.probe import Probe, Trial
 from samestep.engine.audit.samples import FEW_ROWS, Rows
 from samestep.engine.audit.sketches import distance, distance_to_span
-from samestep.engine.findings import COUPLED, PADDING, PASSED, WRONG_COUNT, Finding, undecided
+from samestep.engine.findings import (
+    COUPLED,
+    MIXING,
+    PADDING,
+    PASSED,
+    WRONG_COUNT,
+    Finding,
+    undecided,
+)
 from samestep.losses.matching import Key, UnmatchedLoopError, matched
 from samestep.losses.terms import Part
 
@@ -36,8 +44,8 @@ _CAUSES = {
     COUPLED: (
         "its samples are coupled",
         "Compute a contrastive loss or a statistic over the batch with `Joint(encode, combine)` in "
-        "a `Run`. Keep attention inside each packed sample. For mixup, draw a sample's partner in "
-        "the dataset, not in `collate`. Mask single samples rather than skip a batch.",
+        "a `Run`. Keep attention inside each packed sample. Mask single samples rather than skip a "
+        f"batch. {MIXING}",
     ),
 }
 _SEVERAL_MEANS = " If it adds means with different denominators, give each a `Mean` of its own."

@@ -34,6 +34,8 @@ class Noise:
         """The operation and shape of each, dropout aside."""
         self.is_free = False
         """Whether any was left as it came."""
+        self.has_drawn = False
+        """Whether there was any, dropout included."""
 
     def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = operation._schema
@@ -45,7 +47,9 @@ class Noise:
             own = given | {key: value for key, value in changes.items() if key in given}
             return operation(*(own[n] for n in names[: len(args)]), **{n: own[n] for n in kwargs})
 
-        if "backward" in name or any(rate in names for rate in _RATES):
+        rates = [given.get(rate) for rate in _RATES if rate in names]
+        self.has_drawn |= any(rates) or not rates
+        if "backward" in name or rates:
             return call(dropout_p=0.0, dropout=0.0)
         if name == "native_dropout":
             return call(train=False)

@@ -1,6 +1,5 @@
 """Computes the gradient of any micro-batch of the audit's samples."""
 
-import random
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, cast
@@ -27,7 +26,7 @@ from samestep.losses.totals import named_terms, trained_term
 from samestep.modules.collectives import NoCollectives
 from samestep.modules.shard_order import same_shards
 from samestep.rng import seeds
-from samestep.rng.generators import seed_all
+from samestep.rng.generators import host_state, seed_all
 
 
 class Trial(NamedTuple):
@@ -71,6 +70,7 @@ class Probe:
         self.uses_autocast = False
         self.forward_bytes = 0
         """The most that a forward pass has allocated."""
+        self.saw_noise = False
         self.keys: set[Key] = set()
         """Every part of the loss that it has met."""
         self._comm = comm
@@ -106,17 +106,19 @@ class Probe:
 
     def run(self, rows: Rows, trial: Trial, collated: Any = None) -> Measured:
         """A pass from the present state."""
-        job, noise = self._job, Noise(trial.quantile)
+        job, noise = self._job, self._noise(trial)
         self.rounding.jitter = trial.jitter
         seed_all(seeds.audit(trial.seed))
-        before = _host_generators()
+        before = host_state()
         operations = Operations(noise, self.rounding, self.state.journal)
         try:
             with self.state.passing(), NoCollectives(self._comm.size), operations:
                 with self._in_step_with_other_ranks():
-                    batch = self.samples.collated(rows) if collated is None else collated
-                    batch = self._step.on_device(batch, len(rows))
-                    with job.autocast() if self.uses_autocast else nullcontext():
+                    with self._collating(rows):
+                        batch = self.samples.collated(rows) if collated is None else collated
+                    with self._transferring(rows):
+                        batch = self._step.on_device(batch, len(rows))
+                    with self._computing(), job.autocast() if self.uses_autocast else nullcontext():
                         term = self._term(batch, len(rows))
                 self.forward_bytes = max(self.forward_bytes, operations.new_bytes)
                 shape, parts = shape_of(term), parts_of(term)
@@ -126,7 +128,8 @@ class Probe:
                 roots = weighted(live, [1.0] * len(live), 1.0, waits=True)
                 self._external.look(roots.tensors)
                 if roots.tensors:
-                    torch.autograd.backward(roots.tensors, roots.gradients)
+                    with self._computing():
+                        torch.autograd.backward(roots.tensors, roots.gradients)
             sketch = sketch_of(job.parameters)
         finally:
             self.state.modules.abandon_backward()
@@ -138,8 +141,9 @@ class Probe:
             answers = self._comm.exchange("the audit (a gradient)", (sketch, count))
             sketch, count = np.sum([each for each, _ in answers], 0), answers[0][1]
         self.keys.update(shape.keys)
-        after = _host_generators()
+        after = host_state()
         is_free = noise.is_free or after != before or self.state.has_drawn()
+        self.saw_noise |= noise.has_drawn or after != before
         # A sampler that rejects, such as Poisson's, draws as often as its input makes it.
         end = hash(torch.get_rng_state().numpy().tobytes()) if noise.is_free else None
         draws = (*noise.draws, after, end) if is_free else tuple(noise.draws)
@@ -149,6 +153,20 @@ class Probe:
             if part.total.requires_grad
         }
         return Measured(sketch, count, shape, trained, draws, is_free)
+
+    # What wraps each part of a pass. Here noise is held still, where a subclass keys it.
+
+    def _noise(self, trial: Trial) -> Noise:
+        return Noise(trial.quantile)
+
+    def _collating(self, rows: Rows) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _transferring(self, rows: Rows) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _computing(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def _in_step_with_other_ranks(self) -> AbstractContextManager[None]:
         modules = self.state.modules
@@ -167,8 +185,3 @@ class Probe:
         # Uneven weights, since the plain sum of a normalised row has no gradient.
         first, *rest = (Sum(t * torch.arange(t.shape[1], device=t.device).cos()) for t in flat)
         return sum(rest, cast(Term, first))
-
-
-def _host_generators() -> tuple[int, ...]:
-    _, words, position, *_ = np.random.get_state()
-    return hash(random.getstate()[1]), hash(np.asarray(words).tobytes()), int(position)

@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.arguments import Integers
 from samestep.data.batches import copied, leaves_in, stack
-from samestep.data.feed import CutStep, portable
+from samestep.data.feed import CutStep, Feed, portable
 from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Prefetcher
 from samestep.data.source import Request, Source
@@ -28,6 +28,13 @@ class _ReadTwice(Source):
         return copied(self.samples(request)), self.samples(request)
 
 
+def read_samples(feed: Feed, request: Request, kind: type[Source] = _ReadOnce) -> Any:
+    """In a worker if the run has any, since a dataset may open files that must not fork."""
+    source, workers = kind(feed.source.dataset, None), min(feed.workers, 1)
+    with closing(Prefetcher(source, [(0, portable(request))], workers, False)) as loader:
+        return next(loader)[1]
+
+
 class Samples:
     """They are numbered from the smallest. Each `attempt` takes others, if the step has them."""
 
@@ -42,7 +49,7 @@ class Samples:
         self._readings = self._read(_ReadTwice, self._positions)
         first, count = self._readings[0], len(self._positions)
         self._are_apart = isinstance(first, list) and len(first) == count
-        self._shapes = [_shape(each) for each in first] if self._are_apart else [()] * count
+        self._shapes = [shape_of(each) for each in first] if self._are_apart else [()] * count
         self._by_size = self._sorted(count)
 
     def extended(self, wanted: int) -> Rows:
@@ -51,7 +58,7 @@ class Samples:
         if len(more) and self._are_apart:
             samples = self._read(_ReadOnce, more)
             self._readings[0].extend(samples)
-            self._shapes = [*self._shapes, *map(_shape, samples)]
+            self._shapes = [*self._shapes, *map(shape_of, samples)]
         return tuple(self._sorted(min(wanted, len(self._shapes))))
 
     def _sorted(self, count: int) -> list[int]:
@@ -59,11 +66,7 @@ class Samples:
 
     def _read(self, kind: type[Source], positions: Integers) -> Any:
         feed = self._step.feed
-        requests = [(0, portable(self._cut.request(positions, feed.plan.seed)))]
-        # In a worker if the run has any, since a dataset may open files that must not fork.
-        loader = Prefetcher(kind(feed.source.dataset, None), requests, min(feed.workers, 1), False)
-        with closing(loader):
-            return next(loader)[1]
+        return read_samples(feed, self._cut.request(positions, feed.plan.seed), kind)
 
     def choices(self) -> list[Rows]:
         """Samples as unlike as can be, then two small ones of a shape, for when those fail."""
@@ -96,7 +99,7 @@ def _candidates(step: CutStep, attempt: int) -> tuple[int, Integers]:
     return len(piece), np.random.default_rng(attempt).permutation(positions)
 
 
-def _shape(sample: Any) -> tuple[tuple[int, ...], ...]:
+def shape_of(sample: Any) -> tuple[tuple[int, ...], ...]:
     """A list of numbers counts by its length, and so does a text."""
     return tuple(
         (len(leaf),) if isinstance(leaf, str | bytes) else tuple(getattr(leaf, "shape", ())) or (1,)

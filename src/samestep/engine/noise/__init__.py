@@ -1,0 +1,1 @@
+"""Learns, by trial passes, how each draw of a loss is tied to samples."""
