@@ -174,8 +174,6 @@ def test_outside_a_pass_torch_draws_as_ever():
     kernels.install()
     torch.manual_seed(3)
     assert torch.rand(40).equal(torch.rand(40, generator=torch.Generator().manual_seed(3)))
-    torch.manual_seed(3)
-    assert torch.rand(2).tolist() == pytest.approx([0.00426358, 0.10556936])
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -73,7 +73,7 @@ def line_of(body):
 @pytest.mark.parametrize("body", [*UNTIED, real_tokens])
 def test_the_stop_names_the_line_and_the_way_on(body, audit):
     with pytest.raises(
-        ss.SamestepError, match='cannot be tied to samples.*noise="micro_batch"'
+        ss.SamestepError, match=r'cannot be tied to samples.*noise="micro_batch"'
     ) as stop:
         train(made(body), micro_batch=3, audit=audit)
     assert f"test_untied.py:{line_of(body)}" in str(stop.value)
@@ -81,7 +81,7 @@ def test_the_stop_names_the_line_and_the_way_on(body, audit):
 
 
 def test_a_draw_that_reads_the_padded_width_stops():
-    with pytest.raises(ss.SamestepError, match="padding|cannot be tied"):
+    with pytest.raises(ss.SamestepError, match=r"padding|cannot be tied"):
         train(tokens(a_place_in_the_width), micro_batch=3)
 
 
@@ -105,7 +105,7 @@ def test_every_rank_stops(ranks):
 @pytest.mark.parametrize("audit", [True, False])
 def test_a_draw_that_mixes_samples_is_reported_as_coupling(audit):
     mixup = vectors(lambda x: 0.7 * x + 0.3 * x[torch.randperm(len(x))])
-    with pytest.raises(ss.SamestepError, match='samples are coupled.*"Mixing samples"'):
+    with pytest.raises(ss.SamestepError, match=r'samples are coupled.*"Mixing samples"'):
         train(mixup, micro_batch=3, audit=audit)
     assert train(mixup, micro_batch=3, audit=audit, accept=["coupled loss"]).any()
 
@@ -122,7 +122,7 @@ def test_a_draw_that_begins_later_is_keyed_or_stops_then():
     whole = train(plain, wrap=keyed, audit=False)
     assert gap(whole, train(plain)) > 1e-3
     assert gap(train(plain, wrap=keyed, micro_batch=1, audit=False), whole) < 1e-13
-    with pytest.raises(ss.SamestepError, match="Step 2 .* cannot be tied"):
+    with pytest.raises(ss.SamestepError, match=r"Step 2 .* cannot be tied"):
         train(plain, wrap=later(from_numpy), micro_batch=3, audit=False)
 
 
