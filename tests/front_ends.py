@@ -35,7 +35,8 @@ def whole_batch(model, data, **_):
 def run(model, data, *, micro_batch, count=targets, folder=None, fp16=False, **options):
     optimizer = model.make_optimizer(model)
     learner = ss.Learner(model, optimizer, precision="fp16" if fp16 else None)
-    plan = ss.Plan(len(data), batch_size=BATCH_SIZE, epochs=1, shuffle=False)
+    group = options.pop("norm_group", None)
+    plan = ss.Plan(len(data), batch_size=BATCH_SIZE, epochs=1, shuffle=False, norm_group=group)
     options |= {"micro_batch": micro_batch, "directory": folder, "progress": False}
     with ss.Run(plan, data, state={"net": learner}, **options) as steps:
         for step in steps:

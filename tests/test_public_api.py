@@ -12,7 +12,7 @@ import samestep as ss
 
 SIGNATURES = {
     "Plan": "size, *, batch_size=None, batch_tokens=None, lengths=None, epochs=None, steps=None, "
-    "tail='flush', shuffle=True, seed=0, sampling_weights=None",
+    "tail='flush', shuffle=True, seed=0, sampling_weights=None, norm_group=None",
     "Plan.steps": None,
     "Plan.samples": "self, number",
     "Mean": "values, *, where=None, weight=None, name=None",
@@ -54,8 +54,8 @@ SIGNATURES = {
 STRATEGY = (
     "*, batch_size=None, batch_tokens=None, count=None, lengths=None, micro_batch=None, "
     "micro_tokens=None, tail=None, shuffle=None, seed=None, sampling_weights=None, "
-    "on_nonfinite='raise', audit=True, accept=(), noise='sample', start_method=None, "
-    "timeout=None, process_group_backend=None, **refused"
+    "norm_group=None, on_nonfinite='raise', audit=True, accept=(), noise='sample', "
+    "start_method=None, timeout=None, process_group_backend=None, **refused"
 )
 SUBMODULES = {
     "lightning": {"SameStepStrategy": STRATEGY},
@@ -63,8 +63,8 @@ SUBMODULES = {
     "transformers": {
         "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, count=None, "
         "micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, tail=None, "
-        "shuffle=None, seed=None, sampling_weights=None, on_nonfinite='raise', audit=True, "
-        "accept=(), noise='sample', **trainer_keywords"
+        "shuffle=None, seed=None, sampling_weights=None, norm_group=None, on_nonfinite='raise', "
+        "audit=True, accept=(), noise='sample', **trainer_keywords"
     },
     "testing": {
         "assert_layout_invariant": "command, layouts, *, steps=None, accept=(), timeout=180.0, "

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samestep.arguments import Integers
+from samestep.data.groups import group_sizes
 
 # What one more forward and backward call costs, in tokens. A GPU idles on small pieces.
 CPU_CALL_COST = 48
@@ -42,6 +43,10 @@ class Layout:
     """2 for models with BatchNorm. The limits above come first."""
     bitwise: bool = False
     """Whether the pieces must not depend on `processes`."""
+    norm_group: int | None = None
+    """The plan's. Pieces and ranks then hold whole groups, in the step's order."""
+    groups_apart: bool = False
+    """Whether a piece holds only one group."""
 
     def most_rows(self, longest: int) -> int:
         by_tokens = self.micro_tokens // longest if self.micro_tokens else _UNLIMITED
@@ -50,6 +55,8 @@ class Layout:
     def halved(self, rows: int, longest: int | None) -> "Layout":
         """The limits to try after a piece of this shape ran out of memory."""
         half = (rows + 1) // 2
+        if self.norm_group:
+            half = (len(group_sizes(rows, self.norm_group)) + 1) // 2 * self.norm_group
         if longest is None:
             return replace(self, micro_batch=half)
         return replace(self, micro_tokens=half * longest)
@@ -76,7 +83,9 @@ def _cut_without_lengths(rows: int, layout: Layout) -> list[list[Piece]]:
 
 def _cut(rows: int, lengths: Integers | None, layout: Layout) -> list[list[Piece]]:
     processes = 1 if layout.bitwise else layout.processes
-    if lengths is None or lengths.min() == lengths.max():
+    if layout.norm_group:
+        shares = _grouped_cut(group_sizes(rows, layout.norm_group), lengths, layout, processes)
+    elif lengths is None or lengths.min() == lengths.max():
         shares = _equal_cut(rows, 1 if lengths is None else int(lengths[0]), layout, processes)
     else:
         shares = _ragged_cut(lengths, layout, processes)
@@ -91,6 +100,34 @@ def cost(positions: Integers, lengths: Integers | None, layout: Layout) -> int:
     if lengths is None:
         return len(positions)
     return layout.call_cost + len(positions) * int(lengths[positions].max())
+
+
+def _grouped_cut(
+    sizes: list[int], lengths: Integers | None, layout: Layout, processes: int
+) -> list[list[Integers]]:
+    """A group is never split, whatever the limits."""
+    groups = np.split(np.arange(sum(sizes), dtype=np.int64), list(accumulate(sizes[:-1])))
+    costs = [cost(group, lengths, layout) for group in groups]
+    shares = []
+    for start, stop in _unbroken_runs(costs, min(processes, len(groups))):
+        pieces = groups[start:stop][:1]
+        for group in groups[start + 1 : stop]:
+            if _go_together(pieces[-1], group, lengths, layout):
+                pieces[-1] = np.concatenate([pieces[-1], group])
+            else:
+                pieces.append(group)
+        shares.append(pieces)
+    return [share for share in shares if share]
+
+
+def _go_together(
+    piece: Integers, group: Integers, lengths: Integers | None, layout: Layout
+) -> bool:
+    both = np.concatenate([piece, group])
+    longest = 1 if lengths is None else int(lengths[both].max())
+    apart = cost(piece, lengths, layout) + cost(group, lengths, layout)
+    fits = len(both) <= layout.most_rows(longest)
+    return fits and not layout.groups_apart and cost(both, lengths, layout) <= apart
 
 
 def _equal_cut(rows: int, length: int, layout: Layout, processes: int) -> list[list[Integers]]:
@@ -225,10 +262,12 @@ def _deal_whole(pieces: list[Piece], lengths: Integers | None, layout: Layout) -
             heapq.heapreplace(loads, (load + costs[piece.ordinal], rank))
             shares[rank].append(piece)
         return [sorted(share, key=lambda piece: piece.ordinal) for share in shares]
+    return [pieces[start:stop] for start, stop in _unbroken_runs(costs, layout.processes)]
+
+
+def _unbroken_runs(costs: list[int], parts: int) -> "pairwise[tuple[int, int]]":
+    """The edges of runs that cost about the same. The first is not empty."""
     ends = list(accumulate(costs))
     middles = [end - own / 2 for end, own in zip(ends, costs, strict=True)]
-    edges = [
-        max(1, bisect_left(middles, ends[-1] * rank / layout.processes))
-        for rank in range(1, layout.processes + 1)
-    ]
-    return [pieces[start:stop] for start, stop in pairwise([0, *edges])]
+    edges = [max(1, bisect_left(middles, ends[-1] * part / parts)) for part in range(1, parts + 1)]
+    return pairwise([0, *edges])

@@ -1,6 +1,7 @@
 """Supplies one rank with its micro-batches of a plan's steps."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from samestep.arguments import Integers
 from samestep.data.batches import to_device
 from samestep.data.cut import Layout, Piece, cut
+from samestep.data.groups import group_sizes
 from samestep.data.history import History
 from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.prefetch import Prefetcher
@@ -98,7 +100,7 @@ class Feed:
         self._restarts_in_a_row = 0
 
     def resume(self, saved: Mapping[str, Any]) -> None:
-        """Go on from a checkpoint, to which `history.dump()` was added."""
+        """Go on from a checkpoint, to which `history.dump` was added."""
         self.history.load(saved)
         self.keys_by_sample = self.history.noise == "sample"
         self._start_over()  # `collate` may have drawn the other kind of noise.
@@ -200,7 +202,13 @@ class Feed:
         name = "micro_batch" if longest is None else "micro_tokens"
         setting = f"`{name}={getattr(smaller, name)}`"
         problem = f"Step {number}: a micro-batch of {rows} sample(s) ran out of memory."
-        if rows <= self.layout.least_rows:
+        if (group := self.layout.norm_group) and len(group_sizes(rows, group)) == 1:
+            fix = (
+                f"It is one group of `norm_group={group}`, which is never split. Use a machine "
+                "with more memory, or start a run with a smaller `norm_group`."
+            )
+            raise raised_on_all_ranks(SamestepError(f"{problem} {fix}"))
+        if rows <= self.layout.least_rows and not group:
             samples = step.samples.indices[positions].tolist()
             fix = f"It cannot be cut smaller; shorten samples {samples}, or use a smaller model."
             raise raised_on_all_ranks(SamestepError(f"{problem} {fix}"))
@@ -211,6 +219,11 @@ class Feed:
             warn(f"{problem} The step is redone, and the run goes on, with {setting} or less.")
         self._has_warned = True
         self.layout = smaller
+        self._start_over()
+
+    def keep_groups_apart(self) -> None:
+        """Give each of BatchNorm's groups a micro-batch, from now on. Every rank must call."""
+        self.layout = replace(self.layout, groups_apart=True)
         self._start_over()
 
     def _start_over(self) -> None:

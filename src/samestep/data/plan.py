@@ -1,6 +1,7 @@
 """Which samples form each step. The plan knows nothing of the layout and needs no torch."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -30,6 +31,8 @@ class Plan:
         shuffle: Whether each epoch has a new random order.
         seed: Keys the order and every random draw of a run.
         sampling_weights: Draw `size` samples an epoch, with replacement, by these weights.
+        norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
+            A single sample that is left over joins the run before it.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Plan:
         shuffle: bool = True,
         seed: int = 0,
         sampling_weights: Any = None,
+        norm_group: int | None = None,
     ) -> None:
         self._spec = PlanSpec(
             size,
@@ -57,6 +61,7 @@ class Plan:
             shuffle=shuffle,
             seed=seed,
             sampling_weights=sampling_weights,
+            norm_group=norm_group,
         )
 
     @property
@@ -71,9 +76,11 @@ class Plan:
     def __repr__(self) -> str:
         spec = self._spec
         budget = "batch_size" if spec.batch_size else "batch_tokens"
+        groups = f", norm_group={spec.norm_group}" if spec.norm_group else ""
         return (
             f"Plan({spec.size}, {budget}={spec.batch_size or spec.batch_tokens}, "
-            f"steps={spec.steps}, tail={spec.tail!r}, shuffle={spec.shuffle}, seed={spec.seed})"
+            f"steps={spec.steps}, tail={spec.tail!r}, shuffle={spec.shuffle}, seed={spec.seed}"
+            f"{groups})"
         )
 
 
@@ -97,6 +104,7 @@ class PlanSpec:
         shuffle: bool,
         seed: int,
         sampling_weights: Any,
+        norm_group: int | None,
     ) -> None:
         self.size = whole_number("size", size, least=None)
         if self.size < 1:
@@ -117,6 +125,7 @@ class PlanSpec:
         self.shuffle = bool(shuffle)
         self.seed = whole_number("seed", seed, least=None)
         self.weights = self._read_weights(sampling_weights)
+        self.norm_group = optional_whole_number("norm_group", norm_group)
         self.schedule = self._make_schedule()
         if self.epochs is None:
             self.steps = whole_number("steps", steps)
@@ -126,6 +135,15 @@ class PlanSpec:
     def samples(self, number: int) -> list[int]:
         indices: list[int] = StepSamples(self, number).indices.tolist()
         return indices
+
+    @property
+    def most_rows(self) -> int:
+        """No step holds more samples."""
+        if self.batch_size is not None:
+            return self.batch_size
+        assert self.batch_tokens is not None
+        assert self.lengths is not None
+        return self.batch_tokens // int(self.lengths.min())
 
     def _read_weights(self, values: Any) -> NDArray[np.float64] | None:
         if values is None:
@@ -191,7 +209,7 @@ class StepSamples:
 
 
 def membership(plan: PlanSpec) -> dict[str, Any]:
-    """All that decides which samples a step holds, but for the plan's length. JSON-ready."""
+    """All that decides a step's samples and groups, but for the plan's length. JSON-ready."""
     return {
         "size": plan.size,
         "batch_size": plan.batch_size,
@@ -201,7 +219,15 @@ def membership(plan: PlanSpec) -> dict[str, Any]:
         "shuffle": plan.shuffle,
         "seed": plan.seed,
         "sampling_weights": digest(plan.weights),
+        "norm_group": plan.norm_group,
     }
+
+
+def comparable(saved: Mapping[str, Any], plan: PlanSpec) -> dict[str, Any]:
+    """A checkpoint's `membership`. A group that holds any step is as good as none."""
+    groups = saved.get("norm_group"), plan.norm_group
+    is_whole = all(group is None or group >= plan.most_rows for group in groups)
+    return {name: value for name, value in saved.items() if name != "norm_group" or not is_whole}
 
 
 def digest(array: NDArray[Any] | None) -> str | None:

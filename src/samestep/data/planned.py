@@ -59,6 +59,10 @@ class PlannedStep:
     def end(self) -> None:
         seed_all(seeds.body(self.feed.plan.seed, self.number, max(self._update, 1)))
 
+    def keep_groups_apart(self) -> None:
+        self.feed.keep_groups_apart()
+        self.is_cut = self.feed.step(self.number).is_cut
+
     def shrink(self, ordinal: int) -> None:
         self.feed.shrink(self.number, ordinal)
         self.is_cut = self.feed.step(self.number).is_cut

@@ -13,6 +13,8 @@ from samestep.data.feed import calls_of
 from samestep.data.plan import digest
 from samestep.data.source import Source
 from samestep.distributed.communicator import Communicator
+from samestep.engine.findings import BATCH_NORM
+from samestep.engine.norm.layers import layers_of, name_of
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.losses.terms import Loss, require_loss
@@ -33,12 +35,15 @@ class Evaluation:
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     label: str = "`evaluate`"
     accept: Collection[str] = ()
+    norm_group: int | None = None
 
     def run(self, fn: Loss, group_edges: list[int] | None = None) -> Result:
         """`group_edges` divide the dataset into the groups that a `Joint` combines."""
         require_loss(fn)
         size, modules = len(self.source.dataset), self.modules
         self.layout = replace(self.layout, least_rows=1)
+        if self.norm_group and self._batch_layers:
+            self.layout = replace(self.layout, norm_group=self.norm_group, groups_apart=True)
         if len(set(self.comm.exchange(self.label, (size, digest(self.lengths), self.layout)))) > 1:
             raise raised_on_all_ranks(
                 InputError(
@@ -53,20 +58,40 @@ class Evaluation:
                 root.eval()
             return StepEngine(self.comm, settings).evaluate(groups, fn, modules)
 
+    @property
+    def _batch_layers(self) -> list[Any]:
+        """BatchNorm with no running statistics takes them from the batch in eval mode too."""
+        return [layer for layer in layers_of(self.modules) if layer.running_mean is None]
+
+    def _refuse_batch_statistics(self) -> None:
+        is_fixed = self.layout.norm_group or self.layout.bitwise
+        if self._batch_layers and not is_fixed and BATCH_NORM not in self.accept:
+            raise raised_on_all_ranks(
+                InputError(
+                    f"{self.label} is cut into micro-batches, but the BatchNorm layer "
+                    f"`{name_of(self._batch_layers[0], self.modules)}` has no running statistics "
+                    "and takes them from each, so the result depends on the layout. Evaluate in a "
+                    "`Run` whose plan has a `norm_group`. To put up with it, pass "
+                    f'`accept=["{BATCH_NORM}"]`.'
+                )
+            )
+
     def _groups(self, edges: list[int]) -> Generator[EvaluatedGroup, None, None]:
         # Starting workers for each of a `Joint`'s groups would cost more than it saves.
         workers = self.workers if len(edges) == 2 else 0
         for start, stop in pairwise(edges):
             lengths = None if self.lengths is None else self.lengths[start:stop]
             shares = cut(stop - start, lengths, self.layout)
+            if is_cut := sum(map(len, shares)) > 1:
+                self._refuse_batch_statistics()
             calls = calls_of(shares, self.comm.rank, self.modules.in_lockstep)
             group = EvaluatedGroup(
                 self.source,
                 start,
                 calls,
                 label=self.label,
-                is_cut=sum(map(len, shares)) > 1,
-                can_shrink=not self.layout.bitwise,
+                is_cut=is_cut,
+                can_shrink=not (self.layout.bitwise or self._batch_layers),
                 seed=self.seed,
                 workers=workers,
                 device=self.modules.device,

@@ -64,6 +64,17 @@ class Findings:
                 self._settled[finding.outcome] = finding
             else:
                 self._open.append(finding)
+        self._choose_outcome()
+
+    def note(self, finding: Finding) -> None:
+        """Count it among the outcomes, with no warning."""
+        self._settled.setdefault(finding.outcome, finding)
+        self._choose_outcome()
+
+    def has(self, outcome: str) -> bool:
+        return outcome in self._settled or any(each.outcome == outcome for each in self._open)
+
+    def _choose_outcome(self) -> None:
         known = [*self._open, *self._settled.values()]
         known.sort(key=lambda f: (not f.is_fault, f.outcome != BATCH_NORM, f.outcome == PASSED))
         self.outcome = known[0].outcome

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from samestep.data.planned import PlannedStep
 from samestep.data.step_input import StepInput
 from samestep.engine.gradients import Gradients
 from samestep.engine.hooks import GradientHooks
@@ -37,6 +38,8 @@ class Job:
                 "`counts` is a function of a batch, and goes only with a loss of `Mean`s."
             )
         self.step = step
+        self.is_grouped = isinstance(step, PlannedStep) and step.feed.plan.norm_group is not None
+        """Whether the plan gives BatchNorm its groups."""
         self.loss = loss
         self.modules = modules
         self.autocast = autocast

@@ -1,5 +1,6 @@
 """Fits the cut to the model and the machine."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -55,4 +56,30 @@ def make_feed(
 ) -> Feed:
     # SyncBatchNorm counts in any mode, since the loop may switch it on later.
     in_lockstep = modules.in_lockstep or bool(modules.of_type(nn.SyncBatchNorm))
+    if plan.norm_group:
+        _require_whole_groups(plan, min(plan.norm_group, plan.most_rows), layout, modules)
+        layout = replace(layout, norm_group=plan.norm_group, groups_apart=layout.bitwise)
+        in_lockstep = bool(modules.sharded)  # Within a group, SyncBatchNorm is a plain one.
     return Feed(plan, source, layout, comm.rank, modules.device, in_lockstep, workers, history)
+
+
+def _require_whole_groups(plan: PlanSpec, rows: int, layout: Layout, modules: Modules) -> None:
+    group = f"`norm_group={plan.norm_group}`"
+    if modules.scatters:
+        raise InputError(
+            f"DataParallel would split each group of {group} over its devices. Start one process "
+            "for each device."
+        )
+    if plan.tail != "carry":
+        rows = min(rows, plan.size)
+    longest = 1 if plan.lengths is None else int(plan.lengths.max())
+    for name, limit, needed in (
+        ("micro_batch", layout.micro_batch, rows),
+        ("micro_tokens", layout.micro_tokens, rows * longest),
+    ):
+        if limit is not None and limit < needed:
+            raise InputError(
+                f"A group of {group} does not fit in `{name}={limit}`, and BatchNorm needs each "
+                f"group whole. Pass `{name}={needed}` or more. A smaller `norm_group` would fit "
+                "too, but is another experiment."
+            )

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from samestep.data.planned import PlannedStep
 from samestep.data.step_input import StepInput
 from samestep.distributed.communicator import Communicator
 from samestep.engine.attempt import Attempt, Expectations, Outcome, Stage, correction, next_attempt
 from samestep.engine.audit.auditor import Auditor
+from samestep.engine.audit.groups import GroupAuditor
 from samestep.engine.external_parameters import ExternalParameters
 from samestep.engine.findings import Findings
 from samestep.engine.gradients import Gradients
@@ -20,6 +22,10 @@ from samestep.engine.hooks import GradientHooks
 from samestep.engine.job import Job
 from samestep.engine.joint import Encoding, SendingBack, combined
 from samestep.engine.loss_scale import LossScale, ScalerScale
+from samestep.engine.norm.grouped import Grouped
+from samestep.engine.norm.layers import unsynchronised
+from samestep.engine.norm.split import Call
+from samestep.engine.norm.ungrouped import Ungrouped
 from samestep.engine.passes import (
     Counting,
     Counts,
@@ -40,6 +46,7 @@ from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules
 
 _COMBINE_ORDINAL = -1
+_NOTHING = nullcontext()
 
 
 class _Report(NamedTuple):
@@ -51,6 +58,7 @@ class _Report(NamedTuple):
     side_effects: Any
     parameters: int
     unfrozen: list[int]
+    batch_norm: Any
 
 
 @dataclass(kw_only=True)
@@ -80,6 +88,8 @@ class StepEngine:
         self.external = ExternalParameters()
         self.side_effects = SideEffects(comm, self.findings, bitwise=settings.bitwise)
         self._auditor = Auditor(comm, self.findings, self.side_effects, self.external)
+        self._group_auditor = GroupAuditor(comm, self.findings, self.side_effects, self.external)
+        self._proven_calls: set[Call] | None = None
         self.steps = 0
         """How many gradients it has begun."""
 
@@ -103,7 +113,8 @@ class StepEngine:
         search's trial may be infinite. The caller steps the optimizer.
         """
         job = Job(step, loss, modules, parameters, self._settings.autocast, counts, owners)
-        with self._transaction(job) as start:
+        is_synced = job.is_grouped and modules.of_type(nn.SyncBatchNorm)
+        with unsynchronised() if is_synced else _NOTHING, self._transaction(job) as start:
             attempt = self._first_attempt(job, loss_scale)
             while retry := next_attempt(attempt, outcome := self._run(job, attempt, start)):
                 job.clear_gradients()
@@ -164,6 +175,8 @@ class StepEngine:
             with self._comm.together(), job.modules.unsynced(), torch.set_grad_enabled(True):
                 if thorough:
                     self.side_effects.compare_ranks(job, is_first=is_first)
+                if job.is_grouped:
+                    self._audit_groups(job)
                 self._audit(job)
                 with self.side_effects.begin_step(
                     job, thorough=thorough, is_first=is_first
@@ -183,9 +196,28 @@ class StepEngine:
     def _audit(self, job: Job) -> None:
         is_cut = job.step.is_cut
         if self._settings.audits and (is_cut or self._settings.audits_uncut):
-            self._auditor.audit_if_due(job, bitwise=self._settings.bitwise)
+            self._auditor.audit_if_due(job)
         if is_cut:
             self.findings.stop_on_fault(job.title)
+
+    def _audit_groups(self, job: Job) -> None:
+        """A micro-batch holds several of BatchNorm's groups only where that is proven right."""
+        step = cast(PlannedStep, job.step)
+        if self._settings.audits:
+            self._proven_calls = self._group_auditor.proven_calls(job, step)
+        if self._proven_calls is None and not step.feed.layout.groups_apart:
+            step.keep_groups_apart()
+
+    def _batch_norm_for(self, job: Job, *, trains: bool) -> Grouped | Ungrouped | None:
+        if job.is_grouped:
+            step = cast(PlannedStep, job.step)
+            return Grouped(step, job.modules, self._proven_calls, trains=trains)
+        modules, bitwise = job.modules, self._settings.bitwise
+        if more := self._auditor.with_other_layers:
+            modules = Modules([*modules.roots, *more.roots])
+        if modules.has_batch_norm:
+            return Ungrouped(job, modules, self.findings, self._comm.size, bitwise=bitwise)
+        return None
 
     def _first_attempt(self, job: Job, scale: LossScale | ScalerScale | None) -> Attempt:
         expected = self._expected
@@ -216,16 +248,20 @@ class StepEngine:
             is_cut=job.step.is_cut,
             bitwise=self._settings.bitwise,
         )
+        # `counts` does not run the model.
+        batch_norm = (
+            None if attempt.stage is Stage.DECLARE else self._batch_norm_for(job, trains=trains)
+        )
         if trains:
             with gradients.reducer.collecting():
                 if isinstance(work, SendingBack):
                     self._combine(job, work, attempt)
-                failed = self._visit(job, work, start, gradients)
+                failed = self._visit(job, work, start, gradients, batch_norm)
         else:
             # Autograd stays on to count, for losses that use it, such as a gradient penalty. FSDP
             # would then wait for a backward pass.
             with torch.set_grad_enabled(attempt.stage is Stage.COUNT and not job.modules.sharded):
-                failed = self._visit(job, work, start, None)
+                failed = self._visit(job, work, start, None, batch_norm)
         # A GPU is waited for once, after the reduction; a CPU's numbers can ride along at once.
         reads_early = not trains or job.is_on_cpu
         own = _Report(
@@ -235,9 +271,12 @@ class StepEngine:
             self.side_effects.report(start) if trains else None,
             len(job.parameters),
             job.unfrozen(),
+            batch_norm.report() if batch_norm else None,
         )
         reports = comm.exchange(job.step.label, own)
         if self._has_changed(job, reports):
+            return Outcome(is_void=True)
+        if batch_norm and not batch_norm.settle([report.batch_norm for report in reports]):
             return Outcome(is_void=True)
         if not trains:
             return Outcome(found=work.conclude([report.work for report in reports]))
@@ -281,17 +320,27 @@ class StepEngine:
         return Counting(loss) if attempt.stage is Stage.COUNT else Training(loss, attempt)
 
     def _visit(
-        self, job: Job, work: Pass, start: Snapshot, gradients: Gradients | None
+        self,
+        job: Job,
+        work: Pass,
+        start: Snapshot,
+        gradients: Gradients | None,
+        batch_norm: Grouped | Ungrouped | None = None,
     ) -> int | None:
         """The loop over micro-batches. Returns the ordinal of one that ran out of memory."""
         ordinal = None
         self.side_effects.begin_pass(job)
+        if batch_norm:
+            batch_norm.begin()
         try:
             with NoCollectives(self._comm.size):
                 for micro_batch, batch in job.step.micro_batches():
                     ordinal = micro_batch.ordinal
                     start.buffers.restart_power_iterations()
-                    with self.side_effects.watching(job, micro_batch):
+                    with (
+                        self.side_effects.watching(job, micro_batch),
+                        batch_norm.watching(micro_batch) if batch_norm else _NOTHING,
+                    ):
                         if gradients:
                             gradients.hide()
                         with job.autocast(), self._forward_checks(job):
@@ -306,7 +355,7 @@ class StepEngine:
         except Exception as error:
             if ordinal is None or not is_out_of_memory(error):
                 raise
-            if job.modules.in_lockstep:
+            if job.modules.sharded or (job.modules.in_lockstep and not job.is_grouped):
                 error.add_note(
                     "samestep cannot redo this micro-batch while other ranks wait inside FSDP or "
                     "SyncBatchNorm. Set a smaller `micro_batch` or `micro_tokens`."

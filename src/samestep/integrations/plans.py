@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from samestep.arguments import differences
-from samestep.data.plan import PlanSpec, StepSamples
+from samestep.data.plan import PlanSpec, StepSamples, comparable
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 
 FORMAT = 1
@@ -26,7 +26,7 @@ def is_shuffled(batch_sampler: Any, size: int) -> bool | None:
     return True if is_plain and not sampler.replacement and len(sampler) == size else None
 
 
-def require_same_plan(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+def require_same_plan(saved: Mapping[str, Any], current: Mapping[str, Any], plan: PlanSpec) -> None:
     """Refuse to continue a checkpoint whose steps held other samples. Every rank must call.
 
     `saved` is all that the adapter added to it.
@@ -36,10 +36,13 @@ def require_same_plan(saved: Mapping[str, Any], current: Mapping[str, Any]) -> N
         raise raised_on_all_ranks(
             CheckpointError(f"{problem} Upgrade samestep, or load only its weights.")
         )
-    if changed := differences(saved["plan"], current, ""):
+    if changed := differences(comparable(saved["plan"], plan), current, ""):
+        effect = "repeat some samples and skip others"
+        if all(line.startswith("norm_group") for line in changed):
+            effect = "give BatchNorm other groups"
         problem = (
             f"The checkpoint was trained on another plan ({'; '.join(changed)}), so going on from "
-            "its step would repeat some samples and skip others."
+            f"its step would {effect}."
         )
         fix = "Restore those settings, or load only its weights and start a new run."
         raise raised_on_all_ranks(CheckpointError(f"{problem} {fix}"))

@@ -36,8 +36,7 @@ class Checkpoints:
 
     def additions(self, steps: StepLoader, *, is_whole: bool) -> dict[str, Any]:
         """`is_whole` is False for a checkpoint of the weights alone."""
-        trainer, own = self._trainer, {"format": FORMAT, "plan": steps.identity}
-        own |= steps.feed.history.dump()
+        trainer, own = self._trainer, {"format": FORMAT, **steps.feed.history.dump(steps.identity)}
         if not is_whole:
             return {"samestep": own}
         state = self._loaded or {
@@ -58,7 +57,7 @@ class Checkpoints:
         """Call after the loops are restored, and before the optimizers are."""
         trainer, state = self._trainer, checkpoint.get("samestep_resume")
         if saved := checkpoint.get("samestep"):
-            require_same_plan(saved, steps.identity)
+            require_same_plan(saved, steps.identity, steps.feed.plan)
             steps.feed.resume(saved)
             self._training.resumed = saved.get("epoch", self._training.resumed)
         elif done := trainer.global_step:

@@ -33,6 +33,7 @@ class Options:
     shuffle: bool | None
     seed: int | None
     sampling_weights: Any
+    norm_group: int | None
 
     @property
     def run_seed(self) -> int:
@@ -118,6 +119,7 @@ def make_plan(loader: Any, size: int, options: Options, epochs: int, notify: Not
             batch_tokens=options.batch_tokens,
             lengths=options.lengths,
             seed=options.run_seed,
+            norm_group=options.norm_group,
             **found,
         )
     )

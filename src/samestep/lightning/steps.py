@@ -70,7 +70,8 @@ class LightningStepInput(PlannedStep):
         return batch
 
     def note_transferred(self, batch: Any) -> None:
-        if self._first is None and not self.is_one_piece:
+        has_groups = (self.feed.plan.norm_group or self.rows) < self.rows  # They may be kept apart.
+        if self._first is None and (has_groups or not self.is_one_piece):
             self._marks = _marks(batch)
 
     def begin(self, first: Any) -> None:
@@ -95,6 +96,10 @@ class LightningStepInput(PlannedStep):
                 yield call, self._first
             else:
                 yield call, compat.transferred(self._trainer, self.on_host(index))
+
+    def keep_groups_apart(self) -> None:
+        super().keep_groups_apart()
+        self._passes += 1  # The batch that Lightning brought belongs to the old cut.
 
     def on_device(self, batch: Any, rows: int) -> Any:
         self.call = MicroBatch(0, np.arange(rows), is_filler=True)
@@ -147,7 +152,7 @@ class StepLoader(StandIn):
         shared = self.identity, digest(plan.lengths), history.noise
         answers = comm.exchange("the training loader", (shared, own))
         if any(other != shared for other, _ in answers):
-            problem = "The ranks have different training datasets, lengths, seeds or `noise`."
+            problem = "The ranks have different training datasets, lengths, seeds or keywords."
             fix = "Pass the whole dataset, which samestep shares out, and the same arguments."
             raise raised_on_all_ranks(InputError(f"{problem} {fix}"))
         layout = make_layout(comm, modules, *answers[0][1], plan.lengths)

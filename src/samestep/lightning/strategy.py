@@ -47,6 +47,7 @@ class SameStep(Ranks):
         shuffle: As in `Plan`. By default the loader's.
         seed: As in `Plan`. By default that of `seed_everything`, or 0.
         sampling_weights: As in `Plan`. By default those of the loader's WeightedRandomSampler.
+        norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
         accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
@@ -74,6 +75,7 @@ class SameStep(Ranks):
         shuffle: bool | None = None,
         seed: int | None = None,
         sampling_weights: Any = None,
+        norm_group: int | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         audit: bool = True,
         accept: Collection[str] = (),
@@ -104,6 +106,7 @@ class SameStep(Ranks):
             shuffle,
             None if seed is None else arguments.whole_number("seed", seed, least=None),
             sampling_weights,
+            optional_whole_number("norm_group", norm_group),
         )
         self._count = count
         self._history = History(checked_noise(noise))

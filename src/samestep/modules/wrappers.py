@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.distributed.tensors import is_sharded
@@ -177,6 +178,12 @@ class Modules:
                 raise InputError(
                     "An FSDP module has its own gradient divide factor, which would scale the "
                     "gradient twice. Remove `set_gradient_divide_factor`; samestep divides."
+                )
+        for module in self.of_type(LazyModuleMixin):
+            if any(map(nn.parameter.is_lazy, module.buffers(recurse=False))):
+                raise InputError(
+                    f"A {type(module).__name__} has buffers with no values yet. Run one batch "
+                    "through a lazy module first."
                 )
         for parameter in self.parameters():
             if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:

@@ -29,7 +29,11 @@ def refuse_unrepeatable(modules: Modules, layout: Layout) -> None:
     for found, what, fix in (
         (modules.sharded, "FSDP2, which adds gradients in its own order", "Use a plain module"),
         (any(map(is_compiled, modules.all)), "a compiled module", "Remove `torch.compile`"),
-        (modules.of_type(nn.SyncBatchNorm), "SyncBatchNorm", "Use plain BatchNorm"),
+        (
+            modules.of_type(nn.SyncBatchNorm) and not layout.norm_group,
+            "SyncBatchNorm",
+            "Give the plan a `norm_group`",
+        ),
         (
             any(len(wrapper.device_ids) > 1 for wrapper in modules.of_type(nn.DataParallel)),
             "DataParallel over several devices",
@@ -68,6 +72,7 @@ def what_bits_depend_on(plan: PlanSpec, state: State, layout: Layout) -> dict[st
     return {
         "bitwise": layout.bitwise,
         "micro_batch": layout.micro_batch,
+        "norm_group": layout.norm_group,
         "micro_tokens": layout.micro_tokens,
         "lengths": digest(plan.lengths),
         "processor": processor_name(state.modules().device),

@@ -17,7 +17,7 @@ from samestep.checkpoint.structure import tied_differences
 from samestep.checkpoint.tree import Encoder, copied
 from samestep.checkpoint.weights import bullet_list
 from samestep.data.feed import Feed
-from samestep.data.plan import StepSamples, digest, membership
+from samestep.data.plan import StepSamples, comparable, digest, membership
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.training.beginning import Beginning
@@ -215,10 +215,9 @@ class RunDirectory:
     def _facts(self, step: int) -> dict[str, Any]:
         plan = membership(self._plan) | {"steps": self._plan.steps, "last": self._digest(step)}
         return {
-            "plan": plan,
+            **self._feed.history.dump(plan),
             "processes": self._comm.size,
             "bits": self._bits,
-            **self._feed.history.dump(),
             "state": {
                 name: entry.facts() | {"began": self._beginning.facts[name]}
                 for name, entry in self._state.entries.items()
@@ -229,8 +228,8 @@ class RunDirectory:
         return digest(StepSamples(self._plan, step).indices)
 
     def _plan_differences(self, manifest: Mapping[str, Any]) -> list[str]:
-        step = manifest["step"]
-        if found := arguments.differences(manifest["plan"], membership(self._plan), "the plan's "):
+        step, saved = manifest["step"], comparable(manifest["plan"], self._plan)
+        if found := arguments.differences(saved, membership(self._plan), "the plan's "):
             return [
                 f"{line} (digests; another tokenizer or truncation?)" if "lengths" in line else line
                 for line in found
@@ -261,7 +260,7 @@ class RunDirectory:
                 "That is right if the loop itself changed them. To train with the script's, use "
                 "`load_weights` and a new `directory`."
             )
-        changes = arguments.differences(manifest["bits"], self._bits, "")
+        changes = arguments.differences({"norm_group": None} | manifest["bits"], self._bits, "")
         changes += arguments.differences(manifest, {"noise": self._feed.history.noise}, "")
         if changes and (manifest["bits"]["bitwise"] or self._bits["bitwise"]):
             warn(f"The bits will differ from those of an unbroken run:{bullet_list(changes)}")

@@ -83,11 +83,11 @@ class Run:
             layout = make_layout(
                 comm, modules, micro_batch, micro_tokens, spec.lengths, bitwise=bool(bitwise)
             )
-            if bitwise:
-                refuse_unrepeatable(modules, layout)
             workers = whole_number("workers", workers, least=0)
             source, history = Source(dataset, collate), History(checked_noise(noise))
             self._feed = make_feed(spec, source, layout, comm, modules, workers, history)
+            if bitwise:
+                refuse_unrepeatable(modules, self._feed.layout)
             self._updates = Updates(
                 self._feed, comm, self._state, audits=bool(audit), accept=accept
             )

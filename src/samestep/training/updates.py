@@ -156,6 +156,7 @@ class Updates:
                 _autocast, precisions.pop() if len(precisions) == 1 else None, feed.device
             ),
             label=label,
+            norm_group=feed.plan.norm_group,
             accept=self._accept,
         )
         return evaluation.run(

@@ -69,9 +69,9 @@ class Checkpoints(TrainerCallback):
         return self._settings
 
     def save(self, folder: str) -> None:
-        unlogged = self._stepper.unlogged
-        plan = {"format": FORMAT, "plan": membership(self._plan), "unlogged_losses": unlogged}
-        Path(folder, _PLAN_FILE).write_text(json.dumps(plan | self._stepper.feed.history.dump()))
+        history = self._stepper.feed.history.dump(membership(self._plan))
+        plan = {"format": FORMAT, **history, "unlogged_losses": self._stepper.unlogged}
+        Path(folder, _PLAN_FILE).write_text(json.dumps(plan))
         state = {
             "is_in_epoch": self._is_in_epoch,
             "interrupted": self._interrupted,
@@ -87,7 +87,7 @@ class Checkpoints(TrainerCallback):
         done = state.global_step
         if (path := Path(folder, _PLAN_FILE)).exists():
             saved = json.loads(path.read_text())
-            require_same_plan(saved, membership(plan))
+            require_same_plan(saved, membership(plan), plan)
             require_no_gap(plan, done, int(state.epoch) if state.epoch % 1 == 0 else None)
             self._stepper.feed.resume(saved)
             self._stepper.unlogged = saved["unlogged_losses"]

@@ -13,6 +13,7 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from samestep.data.feed import Feed
+from samestep.data.groups import group_sizes
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
 from samestep.data.planned import PlannedStep
@@ -46,6 +47,7 @@ class SameStepTrainer(Trainer):
             `per_device_train_batch_size`.
         micro_tokens: The most rows x longest length in a micro-batch; needs `lengths`.
         lengths: Each training sample's length, for a cut that avoids padding.
+        norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
         accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
@@ -68,6 +70,7 @@ class SameStepTrainer(Trainer):
         shuffle: bool | None = None,
         seed: int | None = None,
         sampling_weights: Any = None,
+        norm_group: int | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         audit: bool = True,
         accept: Collection[str] = (),
@@ -86,6 +89,7 @@ class SameStepTrainer(Trainer):
             "shuffle": shuffle,
             "seed": seed,
             "sampling_weights": sampling_weights,
+            "norm_group": norm_group,
         }
         self._plan_keywords = {name: value for name, value in given.items() if value is not None}
         self._limits = (micro_batch, micro_tokens)
@@ -312,7 +316,12 @@ class SameStepTrainer(Trainer):
             warn(f"`log` inside an evaluation's loss records single batches of rank 0. {fix}")
             return
         number = self.state.global_step + 1
-        if (pieces := sum(map(len, self._running.feed.step(number).shares))) > 1:
+        feed = self._running.feed
+        step, group = feed.step(number), feed.plan.norm_group
+        pieces = sum(map(len, step.shares))
+        if group:  # Each may need a micro-batch of its own.
+            pieces = len(group_sizes(len(step.samples.indices), group))
+        if pieces > 1:
             raise InputError(
                 f"`log` was called inside `compute_loss` with {list(logs)}, but step {number} is "
                 f"cut into {pieces} micro-batches, so one of them would pass for the step. {fix}"
@@ -349,8 +358,8 @@ class SameStepTrainer(Trainer):
         own = (membership(plan), plan.steps, digest(plan.lengths), layout, self._noise)
         if any(other != own for other in comm.exchange("the start of training", own)):
             raise InputError(
-                "The ranks differ in their dataset, plan, micro-batch limits or `noise`. Give every "
-                "rank the whole dataset and the same arguments; samestep shares the samples out."
+                "The ranks differ in their dataset, plan, micro-batch limits or `noise`. Give "
+                "every rank the whole dataset, which samestep shares out, and the same arguments."
             )
         source = Source(loader.dataset, loader.collate_fn)
         history = History(self._noise)

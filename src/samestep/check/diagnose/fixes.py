@@ -84,7 +84,8 @@ _OWN: dict[str, dict[str, str]] = {
     },
     "batch-statistics": {
         "torch": "Use GroupNorm or LayerNorm, or freeze the statistics with eval(). SyncBatchNorm "
-        "pools the ranks, but not accumulated micro-batches.",
+        "pools the ranks, but not accumulated micro-batches. To keep BatchNorm, train with "
+        "samestep and give the plan a norm_group.",
     },
     "coupled-loss": {
         "torch": "Accumulation cannot split this loss. Compute it once over the whole update: "

@@ -7,24 +7,23 @@ does the same work, as FSDP needs, and takes rank 0's verdict.
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-
 from samestep.data.planned import PlannedStep
 from samestep.distributed.communicator import Communicator
 from samestep.engine.audit.cuts import NO_GRADIENT, compare_cuts
 from samestep.engine.audit.effects import Effects, find_effects, find_own_generator
+from samestep.engine.audit.groups import fixed_statistics
 from samestep.engine.audit.probe import Probe, Trial
 from samestep.engine.audit.samples import Rows, Samples
 from samestep.engine.audit.state import IteratorUsed, State
 from samestep.engine.external_parameters import ExternalParameters
-from samestep.engine.findings import BATCH_NORM, Finding, Findings, side_effect, undecided
+from samestep.engine.findings import Finding, Findings, side_effect, undecided
 from samestep.engine.job import Job
+from samestep.engine.norm.layers import layers_of
 from samestep.engine.side_effects import SideEffects
 from samestep.errors import code_of, definition_of, is_out_of_memory
 from samestep.losses.matching import Key
 from samestep.losses.terms import Joint
-from samestep.modules.wrappers import Modules, plain_name
+from samestep.modules.wrappers import Modules
 from samestep.rng.generators import preserved
 
 _MOST_AUDITS, _MOST_RETRIES, _CHOICES_IN_A_STEP = 8, 3, 3
@@ -58,8 +57,10 @@ class Auditor:
         """That of the latest step's function."""
         self._due: set[Any] = set()
         self._audits = self._retries = self._choices = 0
+        self.with_other_layers: Modules | None = None
+        """The job's modules and those that the loss names, if these have BatchNorm too."""
 
-    def audit_if_due(self, job: Job, *, bitwise: bool) -> None:
+    def audit_if_due(self, job: Job) -> None:
         step = job.step
         code = self._code = code_of(job.function)
         if (code in self._seen and code not in self._due) or self._audits == _MOST_AUDITS:
@@ -70,7 +71,7 @@ class Auditor:
             return
         for _ in range(_CHOICES_IN_A_STEP):
             with preserved(), step.auditing():
-                own = self._audit(job, step, bitwise)
+                own = self._audit(job, step)
             effects, findings, keys = self._comm.exchange(f"the audit of {step.label}", own)[0]
             self._choices += 1
             if NO_GRADIENT not in findings:
@@ -97,14 +98,14 @@ class Auditor:
         self._due.add(code)
         return self._audits < _MOST_AUDITS
 
-    def _audit(self, job: Job, step: PlannedStep, bitwise: bool) -> _Verdict:
+    def _audit(self, job: Job, step: PlannedStep) -> _Verdict:
         function = job.function
         state = State(job, function, step.feed.source, self._side_effects.writes(job.modules))
-        effects, findings = Effects([], {}, set()), _batch_norm(state.modules, step, bitwise)
-        if any(layer.running_mean is None for layer in state.modules.of_type(_BatchNorm)):
-            return _Verdict(effects, findings, set())  # It has no statistics to be audited with.
+        effects, findings = Effects([], {}, set()), list[Finding]()
+        if len(layers_of(state.modules)) > len(layers_of(job.modules)):
+            self.with_other_layers = state.modules
         try:
-            with state.prepared():
+            with state.prepared(), fixed_statistics(state.modules, is_grouped=job.is_grouped):
                 samples = Samples(step, self._choices)
                 probe = Probe(self._comm, job, step, samples, state, self._external)
                 rows, definition = _first_pass(probe), definition_of(function)
@@ -152,26 +153,3 @@ def _compare_many(probe: Probe, rows: Rows, most: int, definition: str) -> list[
     except Exception:
         pass  # These samples may not go together, and the first ones have been judged.
     return []
-
-
-def _batch_norm(modules: Modules, step: PlannedStep, bitwise: bool) -> list[Finding]:
-    layers = {
-        module: plain_name(root, name) or type(module).__name__
-        for root in reversed(modules.roots)
-        for name, module in root.named_modules()
-        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
-    }
-    has_one_each = max(map(len, step.feed.step(step.number).shares)) == 1
-    if not layers or (has_one_each and all(isinstance(each, nn.SyncBatchNorm) for each in layers)):
-        return []
-    fix = (
-        "keep the micro-batch limits as they are: the number of processes does not matter"
-        if bitwise
-        else "fix the micro-batches with `Run(..., bitwise=True)`, so that all process counts agree"
-    )
-    message = (
-        f"the BatchNorm layer `{next(iter(layers.values()))}` ({len(layers)} in all) takes its "
-        "statistics from each, so the run depends on the layout. Use GroupNorm or LayerNorm, or "
-        f"put it in eval mode; or {fix}."
-    )
-    return [Finding(BATCH_NORM, message)]

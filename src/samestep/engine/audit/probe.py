@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -104,8 +104,10 @@ class Probe:
             self._known[rows, trial] = self.run(rows, trial)
         return self._known[rows, trial]
 
-    def run(self, rows: Rows, trial: Trial, collated: Any = None) -> Measured:
-        """A pass from the present state."""
+    def run(
+        self, rows: Rows, trial: Trial, collated: Any = None, modes: Sequence[Any] = ()
+    ) -> Measured:
+        """A pass from the present state. `modes` are entered around the loss."""
         job, noise = self._job, Noise(trial.quantile)
         self.rounding.jitter = trial.jitter
         seed_all(seeds.audit(trial.seed))
@@ -116,7 +118,9 @@ class Probe:
                 with self._in_step_with_other_ranks():
                     batch = self.samples.collated(rows) if collated is None else collated
                     batch = self._step.on_device(batch, len(rows))
-                    with job.autocast() if self.uses_autocast else nullcontext():
+                    with job.autocast() if self.uses_autocast else nullcontext(), ExitStack() as on:
+                        for mode in modes:
+                            on.enter_context(mode)
                         term = self._term(batch, len(rows))
                 self.forward_bytes = max(self.forward_bytes, operations.new_bytes)
                 shape, parts = shape_of(term), parts_of(term)

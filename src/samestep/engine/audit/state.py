@@ -73,14 +73,17 @@ class State:
         self.journal = Journal(self._places if self.modules.sharded else None)
 
     @contextmanager
-    def prepared(self) -> Iterator[None]:
-        """Set the modules up for the audit, and put everything back afterwards."""
+    def prepared(self, *, freezes: bool = True) -> Iterator[None]:
+        """Set the modules up for the audit, and put everything back afterwards.
+
+        `freezes` puts BatchNorm in eval mode.
+        """
         with ExitStack() as undo:
             if "torch._dynamo" in sys.modules:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             for module in self.modules.sharded:
                 module.set_requires_gradient_sync(True, recurse=False)
-            for layer in self.modules.of_type(_BatchNorm):
+            for layer in self.modules.of_type(_BatchNorm) if freezes else ():
                 undo.callback(setattr, layer, "training", layer.training)
                 layer.training = False
             # Layers that start at zero, as LoRA's do, would hide what lies behind them.
