@@ -12,7 +12,10 @@ import click
 
 from benchmarks.environment import prepare
 
-_NAMES = "medquad ewt demo equal equal-short digits-tensors digits-samples joint distilgpt2 scale"
+_NAMES = (
+    "medquad ewt demo equal equal-short digits-tensors digits-samples joint batchnorm distilgpt2 "
+    "scale"
+)
 
 
 def _chosen_cases(only: str | None, data: Path | None, quick: bool) -> list[str]:

@@ -23,6 +23,7 @@ TRAINER, OUR_TRAINER = "Trainer", "SameStepTrainer"
 GROUPED, REBALANCED = "Trainer, group_by_length", "Trainer, batch_rebalance"
 CONTROL = "Lightning again, as a control"
 ACCUMULATION, WHOLE = "plain accumulation", "whole-batch pass"
+ONE_GROUP, FOUR_GROUPS = "samestep, a group at a time", "samestep, four groups at a time"
 
 # A title, the batch and the micro-batch.
 RAGGED = {"medquad": ("MedQuAD", 32, 8), "ewt": ("EWT", 128, 32), "demo": ("Demo text", 64, 16)}
@@ -229,6 +230,26 @@ def joint(settings: Settings, processes: int) -> Case:
     )
 
 
+def batch_norm(settings: Settings, processes: int) -> Case:
+    """The plain loop runs the groups one by one. A round is an epoch."""
+    group, batch_size, steps = 8, 128, 1 if settings.quick else 2
+    generator, size = torch.Generator().manual_seed(0), steps * batch_size
+    images = torch.randn(size, 3, 32, 32, generator=generator)
+    dataset = TensorDataset(images, torch.randint(10, (size,), generator=generator))
+    model, rounds = partial(models.SmallResNet, settings.quick), 1 if settings.quick else 6
+    work = Workload(model, dataset, batch_size, group, steps, rounds, steps, False)
+    work = replace(work, heats=settings.repeats, norm_group=group)
+    return Case(
+        f"BatchNorm in groups of {group}, small ResNet",
+        [
+            Contender(HAND, loops.hand_written, work),
+            Contender(ONE_GROUP, loops.samestep, work),
+            Contender(FOUR_GROUPS, loops.samestep, replace(work, micro_batch=4 * group)),
+        ],
+        [Comparison(ONE_GROUP, HAND, 0.95), Comparison(FOUR_GROUPS, HAND, 0.95)],
+    )
+
+
 CASES: dict[str, Callable[[Settings, int], Case]] = {
     "medquad": partial(ragged, "medquad"),
     "ewt": partial(ragged, "ewt"),
@@ -238,5 +259,6 @@ CASES: dict[str, Callable[[Settings, int], Case]] = {
     "digits-tensors": partial(digits, TensorDataset),
     "digits-samples": partial(digits, _PerSample),
     "joint": joint,
+    "batchnorm": batch_norm,
     "distilgpt2": pretrained,
 }

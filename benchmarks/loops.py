@@ -118,6 +118,7 @@ def _run(entry: Entry, loss: Any, micro_tokens: int | None, bitwise: bool) -> No
         lengths=work.lengths,
         steps=work.steps,
         shuffle=work.shuffle,
+        norm_group=work.norm_group,
     )
     learner = ss.Learner(entry.model, entry.optimizer, clip_norm=work.clip_norm)
     with ss.Run(

@@ -61,6 +61,34 @@ class DigitsMLP(nn.Module):
         return {"loss": F.cross_entropy(self.layers(images), labels)}
 
 
+class _Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.relu(input + super().forward(input))
+
+
+class SmallResNet(nn.Module):
+    """Seven BatchNorm layers, for images of 3 x 32 x 32."""
+
+    def __init__(self, quick: bool) -> None:
+        super().__init__()
+        width = 4 if quick else 32
+
+        def normed(channels: int = width, stride: int = 1) -> list[nn.Module]:
+            return [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)]
+
+        self.layers = nn.Sequential(
+            *normed(3, 2),
+            nn.ReLU(),
+            *(_Residual(*normed(), nn.ReLU(), *normed()) for _ in range(3)),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Linear(width, 10),
+        )
+
+    def forward(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"loss": F.cross_entropy(self.layers(images), labels)}
+
+
 class PairEncoder(nn.Module):
     """Embeds the two halves of each sequence."""
 

@@ -25,6 +25,7 @@ class Workload:
     lengths: list[int] | None = None
     heats: int = 1
     """How often all of it is run, in fresh processes. With several, the steps must be alike."""
+    norm_group: int | None = None
 
     @property
     def steps(self) -> int:

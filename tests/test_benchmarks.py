@@ -112,8 +112,8 @@ def test_bad_arguments_get_the_cause(arguments, message):
 
 @pytest.mark.soak
 def test_the_other_cases_run(tmp_path):
-    _, record = quick(tmp_path, "demo,equal,equal-short,digits-tensors,scale", "1,2")
-    assert len(record["cases"]) == 8
+    _, record = quick(tmp_path, "demo,equal,equal-short,digits-tensors,batchnorm,scale", "1,2")
+    assert len(record["cases"]) == 10
     assert any("simulated" in finding["what"] for finding in record["scale"])
     for case in record["cases"][2:6]:
         del case["contenders"]["Trainer"]  # It divides by GPT-2's unshifted labels.

@@ -41,6 +41,24 @@ def test_each_sample_once_within_the_limits(lengths, layout, known):
         assert not known or len(piece) * lengths[piece].max() <= (layout.micro_tokens or np.inf)
 
 
+@seeded
+@given(step_lengths, layouts, st.booleans(), st.integers(1, 6), st.booleans())
+def test_groups_stay_whole_and_in_order(lengths, layout, known, size, apart):
+    layout, rows = replace(layout, norm_group=size, groups_apart=apart), len(lengths)
+    shares = cut(rows, lengths if known else None, layout)
+    assert len(shares) == layout.processes
+    assert shares[0]
+    pieces = pieces_of(shares) if layout.bitwise else [p.positions for s in shares for p in s]
+    assert np.concatenate(pieces).tolist() == list(range(rows))
+    starts = {n for n in range(0, rows, size) if n == 0 or size == 1 or n < rows - 1}
+    for piece in pieces:
+        assert piece[0] in starts
+        if len(starts.intersection(piece)) > 1:
+            assert not apart
+            assert len(piece) <= (layout.micro_batch or np.inf)
+            assert not known or len(piece) * lengths[piece].max() <= (layout.micro_tokens or np.inf)
+
+
 def cheapest(lengths, layout):
     """Tries every division. It gives the fewest refused single rows, and then the least cost."""
     descending = sorted(lengths, reverse=True)

@@ -266,8 +266,9 @@ def test_a_random_collate_passes_unless_its_generator_is_its_own(workers):
     assert_stops("own generator", "seed it for each", Encoder(), collate=own, workers=workers)
 
 
-def test_batchnorm_warns_once_and_hides_no_fault():
-    outcome, stopped, [warning] = attempt(Encoder(norm=nn.BatchNorm1d))
+def test_batchnorm_stops_or_in_bitwise_mode_warns_once_and_hides_no_fault():
+    assert_stops("BatchNorm", "`norm_group=6`", Encoder(norm=nn.BatchNorm1d))
+    outcome, stopped, [warning] = attempt(Encoder(norm=nn.BatchNorm1d), bitwise=True)
     assert (outcome, stopped) == ("BatchNorm", None)
     assert "layer `norm`" in warning
     assert_stops("coupled loss", "Joint", Encoder(norm=nn.BatchNorm1d), contrastive)
@@ -331,9 +332,9 @@ def test_wrapped_models_are_audited_on_all_ranks(ranks, wrapper):
         assert attempt(tagging.wrap(Encoder(), wrapper)) == PASSED
         for model, make_loss, cause, words in (FAULTS[n] for n in (0, 3, 6)):
             assert_stops(cause, words, tagging.wrap(Encoder(**model), wrapper), make_loss)
-        return attempt(tagging.wrap(Encoder(norm=nn.BatchNorm1d), wrapper))[2]
+        assert_stops("BatchNorm", "norm_group", tagging.wrap(Encoder(norm=nn.BatchNorm1d), wrapper))
 
-    assert list(map(len, ranks(2, audit))) == [1, 0]
+    ranks(2, audit)
 
 
 class Meter:

@@ -226,7 +226,7 @@ def test_joint_replays_dropout_and_moves_batchnorm_once():
         pieces = torch.randn(7, 4).double().split(4)
         combine = lambda rows: (rows @ rows.T).logsumexp(1).mean()  # noqa: E731
         if use_joint:
-            ss.backward(model, pieces, Joint(model, combine))
+            ss.backward(model, pieces, Joint(model, combine), accept=["BatchNorm"])
         else:
             combine(torch.cat([model(piece) for piece in pieces])).backward()
         return [parameter.grad for parameter in model.parameters()], model.state_dict()

@@ -1,6 +1,5 @@
 """With no `norm_group`, BatchNorm stops a step that is cut; and what a resume makes of groups."""
 
-import json
 import shutil
 
 import pytest
@@ -10,6 +9,7 @@ from torch import nn
 import samestep as ss
 from samestep.errors import CheckpointError
 from tests import front_ends
+from tests.checkpoint.records import edit_records
 from tests.engine import norm_models as models
 from tests.engine.norm_models import MODELS, Net, plain_loop
 from tests.engine.test_norm_groups import ROWS, plan_of, train
@@ -124,16 +124,6 @@ def resumed(front_end, folder, model=None, **options):
     model = model or MODELS["1d"]()
     front_end(model, ROWS[:24], folder=folder, count=len, **{"micro_batch": 4} | options)
     return model.state_dict()
-
-
-def edit_records(folder, change):
-    """Call `change` on what samestep has recorded in each checkpoint, and write that back."""
-    for path in [*folder.rglob("manifest.json"), *folder.rglob("samestep_plan.json")]:
-        change(record := json.loads(path.read_text()))
-        path.write_text(json.dumps(record))
-    for path in folder.glob("*.ckpt"):
-        change((saved := torch.load(path))["samestep"])
-        torch.save(saved, path)
 
 
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")

@@ -145,7 +145,6 @@ def sized_by_the_loader(self):
 
 
 ANNOUNCED = {
-    "BatchNorm .* statistics from each": {"members": {"setup": add_batch_norm}},
     "made for 7 steps, but the run has 2": {
         "members": {"configure_optimizers": sized_by_the_loader}
     },

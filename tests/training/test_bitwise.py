@@ -122,7 +122,11 @@ def test_what_cannot_be_promised_is_refused(ranks, make, micro_batch, message):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"micro_batch": 4}, "micro_batch was 3, now 4"), ({"bitwise": False}, "bitwise was True")],
+    [
+        ({"micro_batch": 4}, "micro_batch was 3, now 4"),
+        ({"bitwise": False, "accept": ["BatchNorm"]}, "bitwise was True"),
+        ({"noise": "micro_batch"}, "noise was 'sample', now 'micro_batch'"),
+    ],
 )
 def test_a_resume_that_changes_the_bits_says_so(tmp_path, change, message):
     with pytest.raises(KeyError):

@@ -163,7 +163,7 @@ def test_all_ranks_skip_together_and_restore_buffers(ranks, precision):
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         options = {"scheduler": scheduler, "precision": precision, "on_nonfinite": "skip"}
         learner = ss.Learner(model, optimizer, **options)
-        train(learner, poisoned(model, "gradient"), micro_batch=None)
+        train(learner, poisoned(model, "gradient"), micro_batch=None, accept=["BatchNorm"])
         assert learner._record.loss_scale.value > 1
         return learner.updates, scheduler.last_epoch, model[1].num_batches_tracked.item()
 

@@ -42,7 +42,7 @@ def train(size, place, directory):
         metrics["accuracy"].update(scores, batch[1])
         metrics["auroc"].update(scores, batch[1])
 
-    plan, validation = ss.Plan(12, batch_size=6, steps=2), dataset(size)
+    plan, validation = ss.Plan(12, batch_size=6, steps=2, norm_group=2), dataset(size)
     options = {"micro_batch": 2, "directory": directory, "progress": False, "audit": False}
     with ss.Run(plan, dataset(12), state=state, **options) as run:
         for step in run:

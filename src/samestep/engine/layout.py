@@ -58,7 +58,8 @@ def make_feed(
     in_lockstep = modules.in_lockstep or bool(modules.of_type(nn.SyncBatchNorm))
     if plan.norm_group:
         _require_whole_groups(plan, min(plan.norm_group, plan.most_rows), layout, modules)
-        layout = replace(layout, norm_group=plan.norm_group, groups_apart=layout.bitwise)
+        apart = layout.bitwise or layout.most_rows(1) < 2 * plan.norm_group
+        layout = replace(layout, norm_group=plan.norm_group, groups_apart=apart)
         in_lockstep = bool(modules.sharded)  # Within a group, SyncBatchNorm is a plain one.
     return Feed(plan, source, layout, comm.rank, modules.device, in_lockstep, workers, history)
 
