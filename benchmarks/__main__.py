@@ -13,8 +13,8 @@ import click
 from benchmarks.environment import prepare
 
 _NAMES = (
-    "medquad ewt demo equal equal-short digits-tensors digits-samples joint batchnorm distilgpt2 "
-    "scale"
+    "medquad ewt demo equal equal-short digits-tensors digits-samples joint dropout-gpt2 "
+    "dropout-bert batchnorm distilgpt2 scale"
 )
 
 

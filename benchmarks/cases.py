@@ -23,6 +23,7 @@ TRAINER, OUR_TRAINER = "Trainer", "SameStepTrainer"
 GROUPED, REBALANCED = "Trainer, group_by_length", "Trainer, batch_rebalance"
 CONTROL = "Lightning again, as a control"
 ACCUMULATION, WHOLE = "plain accumulation", "whole-batch pass"
+BY_MICRO_BATCH = "samestep, noise by micro-batch"
 ONE_GROUP, FOUR_GROUPS = "samestep, a group at a time", "samestep, four groups at a time"
 
 # A title, the batch and the micro-batch.
@@ -230,6 +231,23 @@ def joint(settings: Settings, processes: int) -> Case:
     )
 
 
+def dropout(name: str, settings: Settings, processes: int) -> Case:
+    make = {"GPT-2": models.small_gpt2, "BERT": models.small_bert}[name]
+    rounds = 1 if settings.quick else 8
+    shape = Workload(
+        partial(make, settings.quick, 0.1), None, 16, 4, 3, rounds, heats=settings.repeats
+    )
+    work = _with_random_tokens(shape, 64)
+    return Case(
+        f"Dropout of 0.1, sequences of 64 tokens, small {name}",
+        [
+            Contender(BY_MICRO_BATCH, partial(loops.samestep, noise="micro_batch"), work),
+            Contender(OURS, loops.samestep, work),
+        ],
+        [Comparison(OURS, BY_MICRO_BATCH, 0.95)],
+    )
+
+
 def batch_norm(settings: Settings, processes: int) -> Case:
     """The plain loop runs the groups one by one. A round is an epoch."""
     group, batch_size, steps = 8, 128, 1 if settings.quick else 2
@@ -259,6 +277,8 @@ CASES: dict[str, Callable[[Settings, int], Case]] = {
     "digits-tensors": partial(digits, TensorDataset),
     "digits-samples": partial(digits, _PerSample),
     "joint": joint,
+    "dropout-gpt2": partial(dropout, "GPT-2"),
+    "dropout-bert": partial(dropout, "BERT"),
     "batchnorm": batch_norm,
     "distilgpt2": pretrained,
 }

@@ -95,21 +95,22 @@ def accelerate(entry: Entry) -> None:
                 optimizer.zero_grad()
 
 
-def samestep(entry: Entry, *, micro_tokens: int | None = None, bitwise: bool = False) -> None:
+def samestep(entry: Entry, *, micro_tokens: int | None = None, **options: Any) -> None:
     work, model = entry.work, entry.model
+    shift = int(type(model).__name__ != "BertForMaskedLM")
 
     def loss(batch: Any) -> ss.Mean:
-        items = targets(batch) if work.is_text else len(batch[1])
+        items = targets(batch, shift) if work.is_text else len(batch[1])
         return ss.Mean.from_mean(work.loss(model, batch), items)
 
-    _run(entry, loss, micro_tokens, bitwise)
+    _run(entry, loss, micro_tokens, **options)
 
 
 def samestep_joint(entry: Entry) -> None:
-    _run(entry, ss.Joint(lambda batch: entry.model(**batch), info_nce), None, False)
+    _run(entry, ss.Joint(lambda batch: entry.model(**batch), info_nce), None)
 
 
-def _run(entry: Entry, loss: Any, micro_tokens: int | None, bitwise: bool) -> None:
+def _run(entry: Entry, loss: Any, micro_tokens: int | None, **options: Any) -> None:
     work = entry.work
     ss.device()
     plan = ss.Plan(
@@ -128,8 +129,8 @@ def _run(entry: Entry, loss: Any, micro_tokens: int | None, bitwise: bool) -> No
         micro_batch=None if micro_tokens else entry.micro_batch,
         micro_tokens=micro_tokens,
         collate=pad if work.is_text else None,
-        bitwise=bitwise,
         progress=False,
+        **options,
     ) as run:
         for step in run:
             step.update(learner, loss)

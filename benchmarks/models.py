@@ -6,32 +6,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GPT2Config, GPT2LMHeadModel, GPT2Model
+from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel, GPT2Model
 
 from benchmarks.texts import LONGEST, PRETRAINED
 
 VOCABULARY = 2048
 
 
-def _config(quick: bool) -> GPT2Config:
-    # Dropout would make padding dearer still on a CPU, and hide whether two runs agree.
+def _config(quick: bool, dropout: float = 0.0) -> GPT2Config:
+    # Dropout would make padding dearer still on a CPU, and hide whether the peers' runs agree.
     return GPT2Config(
         vocab_size=VOCABULARY,
         n_positions=LONGEST,
         n_embd=8 if quick else 192,
         n_layer=1 if quick else 3,
         n_head=1 if quick else 3,
-        attn_pdrop=0.0,
-        embd_pdrop=0.0,
-        resid_pdrop=0.0,
+        attn_pdrop=dropout,
+        embd_pdrop=dropout,
+        resid_pdrop=dropout,
         bos_token_id=0,
         eos_token_id=0,
         use_cache=False,
     )
 
 
-def small_gpt2(quick: bool) -> nn.Module:
-    return GPT2LMHeadModel(_config(quick))
+def small_gpt2(quick: bool, dropout: float = 0.0) -> nn.Module:
+    return GPT2LMHeadModel(_config(quick, dropout))
+
+
+def small_bert(quick: bool, dropout: float) -> nn.Module:
+    """Of the small GPT-2's size."""
+    like = _config(quick)
+    config = BertConfig(
+        vocab_size=VOCABULARY,
+        max_position_embeddings=LONGEST,
+        hidden_size=like.n_embd,
+        intermediate_size=4 * like.n_embd,
+        num_hidden_layers=like.n_layer,
+        num_attention_heads=like.n_head,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+    )
+    return BertForMaskedLM(config)
 
 
 def distilgpt2() -> nn.Module:
@@ -48,8 +64,8 @@ def pad(samples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {"input_ids": labels.clamp(min=0), "attention_mask": mask, "labels": labels}
 
 
-def targets(batch: dict[str, Tensor]) -> Tensor:
-    return (batch["labels"][:, 1:] != -100).sum()
+def targets(batch: dict[str, Tensor], shift: int = 1) -> Tensor:
+    return (batch["labels"][:, shift:] != -100).sum()
 
 
 class DigitsMLP(nn.Module):

@@ -26,7 +26,9 @@ def prepared(make, size=12):
     return model.double(), map_leaves([sample() for _ in range(size)], in_float64), collate, loss
 
 
-def train(make, *, wrap=None, batch_size=6, steps=3, lengths=False, seed=0, **options):
+def train(
+    make, *, wrap=None, batch_size=6, steps=3, lengths=False, seed=0, norm_group=None, **options
+):
     """The weights' change, in float64."""
     model, data, collate, loss = prepared(make)
     before = nn.utils.parameters_to_vector(model.parameters()).detach()
@@ -34,7 +36,14 @@ def train(make, *, wrap=None, batch_size=6, steps=3, lengths=False, seed=0, **op
         loss = wrap(model, loss) or loss
     learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.05))
     lengths = [len(each) for each in data] if lengths else None
-    plan = ss.Plan(len(data), batch_size=batch_size, steps=steps, lengths=lengths, seed=seed)
+    plan = ss.Plan(
+        len(data),
+        batch_size=batch_size,
+        steps=steps,
+        lengths=lengths,
+        seed=seed,
+        norm_group=norm_group,
+    )
     options |= {"collate": collate, "progress": False}
     with ss.Run(plan, data, state={"net": learner}, **options) as run:
         for step in run:
@@ -199,6 +208,21 @@ def all_dropouts():
         nn.Dropout3d(0.2),
     ]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(6, 6), nn.Dropout(0.2, inplace=True))
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x):
+        kept = x.new_empty(len(x), 1, 1, 1).bernoulli_(0.7) / 0.7  # Stochastic depth.
+        return (x + kept * super().forward(x)).relu()
+
+
+def resnet():
+    def normed(channels=4):
+        return nn.Conv2d(channels, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4)
+
+    blocks = (_Residual(*normed(), nn.ReLU(), *normed()) for _ in range(2))
+    model = nn.Sequential(*normed(3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), mlp(4))
+    return model, honest_models.image, None, honest_models.classified(model)
 
 
 HONEST = honest_models.MODELS

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import samestep as ss
 from samestep.noise import compat, counters, fused, kernels
 from samestep.noise.draws import Rows
 from samestep.noise.recording import Recording
@@ -203,3 +204,24 @@ def test_only_the_compiler_counts_as_compiling():
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     assert (found, compat.is_compiling()) == ([True], False)
+
+
+def test_the_values_that_checkpoints_resume_into():
+    """Of a module's mask, and of a draw outside any, in two rows at positions 3 and 7."""
+    seen = []
+
+    def loss(batch):
+        seen.append(
+            (model(torch.ones(len(batch), 12)).sign(), torch.randint(1000, (len(batch), 3)))
+        )
+        return ss.Mean(layer(batch))
+
+    model, layer = both = nn.ModuleList([nn.Dropout(), nn.Linear(1, 1)])
+    learner = ss.Learner(both, torch.optim.SGD(both.parameters(), 0.1))
+    plan = ss.Plan(8, batch_size=8, steps=2, seed=5)
+    with ss.Run(plan, torch.ones(8, 1), state={"net": learner}, progress=False) as run:
+        for step in run:
+            step.update(learner, loss)
+    assert [each[[3, 7]].int().tolist() for each in seen[-1]] == [
+        0,
+    ]

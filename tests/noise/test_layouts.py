@@ -41,6 +41,13 @@ def test_any_number_of_processes(ranks, name):
             assert gap(own, whole) < ROUNDING
 
 
+def test_a_resnet_with_stochastic_depth(ranks):
+    whole = train(models.resnet, norm_group=2)
+    for processes, micro_batch in ((1, 2), (2, 4), (3, None)):
+        for own in ranks(processes, train, models.resnet, norm_group=2, micro_batch=micro_batch):
+            assert gap(own, whole) < ROUNDING
+
+
 @pytest.mark.parametrize("name", ["transformer", "batch x heads, padded on the left"])
 def test_a_cut_by_length(name):
     whole = train(MODELS[name], audit=False)

@@ -11,13 +11,20 @@ import click
     "--steps", default=60, type=click.IntRange(min=2), show_default=True, help="Steps a run."
 )
 @click.option(
+    "--dropout",
+    default=0.1,
+    type=click.FloatRange(0, 1, max_open=True),
+    show_default=True,
+    help="The model's dropout rate.",
+)
+@click.option(
     "--picture",
     default="samestep-demo.png",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     show_default=True,
     help="Where to save the curves.",
 )
-def demo(steps: int, picture: Path) -> None:
+def demo(steps: int, dropout: float, picture: Path) -> None:
     """Train on three layouts, with the usual loop and with samestep."""
     if picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--picture")
@@ -27,4 +34,4 @@ def demo(steps: int, picture: Path) -> None:
 
     from samestep.demo.comparison import compare
 
-    compare(steps, picture)
+    compare(steps, dropout, picture)

@@ -1,7 +1,6 @@
 """Consecutive samples of an evaluation, as the engine takes them."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,11 @@ import torch
 
 from samestep.data.batches import to_device
 from samestep.data.prefetch import Prefetcher
-from samestep.data.source import Request, Source
+from samestep.data.source import Request, Source, evaluation_request, seed_evaluation
 from samestep.data.step_input import MicroBatch
 from samestep.errors import SamestepError
+from samestep.noise.draws import Draws
 from samestep.rng import seeds
-from samestep.rng.generators import seed_all
 
 
 class EvaluatedGroup:
@@ -34,15 +33,18 @@ class EvaluatedGroup:
         is_cut: bool,
         can_shrink: bool,
         seed: int,
+        keys_by_sample: bool,
         workers: int,
         device: torch.device,
     ) -> None:
         self.label = label
         self.is_cut = is_cut
         self.combine_key = seeds.evaluation_combine(seed, start)
+        self.draws: Draws | None = None
         self._source = source
         self._can_shrink = can_shrink
         self._seed = seed
+        self._is_keyed = keys_by_sample
         self._device = device
         shifted = (call._replace(positions=start + np.asarray(call.positions)) for call in calls)
         requests = ((call, self._request(call)) for call in shifted)
@@ -62,8 +64,8 @@ class EvaluatedGroup:
             else:
                 self._left -= 1
                 self._latest, batch = next(self._stream)
-            assert self._latest.positions is not None
-            seed_all(seeds.evaluation_model(self._seed, int(self._latest.positions[0])))
+            indices = np.asarray(self._latest.positions)
+            self.draws = seed_evaluation(self._seed, indices, keys_by_sample=self._is_keyed)
             yield self._latest, to_device(batch, self._device)
 
     def shrink(self, ordinal: int) -> None:
@@ -85,6 +87,4 @@ class EvaluatedGroup:
 
     def _request(self, call: MicroBatch) -> Request:
         assert call.positions is not None
-        sample_keys = partial(seeds.evaluation_samples, self._seed, call.positions)
-        collate_key = seeds.evaluation_collate(self._seed, int(call.positions[0]))
-        return Request(call.positions, sample_keys, collate_key)
+        return evaluation_request(self._seed, call.positions, keys_by_sample=self._is_keyed)

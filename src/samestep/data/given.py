@@ -17,6 +17,7 @@ class GivenStep:
 
     label = "`backward`"
     size = 1
+    draws = None
 
     def __init__(
         self, batches: list[Any], fillers: int, device: torch.device, number: int, processes: int

@@ -1,6 +1,7 @@
 """Turns dataset indices into a collated batch, with keyed randomness."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ from samestep.data.batches import stack
 from samestep.errors import InputError
 from samestep.noise import kernels
 from samestep.noise.draws import Draws, Rows
+from samestep.noise.evaluating import Evaluated, evaluation_rows
 from samestep.noise.report import Report
 from samestep.noise.rules import Rules
+from samestep.rng import seeds
 from samestep.rng.generators import DrawDetector, seed_all
-from samestep.rng.keys import Keys
+from samestep.rng.keys import Keys, Purpose
 
 Collate = Callable[[list[Any]], Any]
 
@@ -35,6 +38,18 @@ class Drawn(NamedTuple):
 
     batch: Any
     report: Report
+
+
+def evaluation_request(seed: int, indices: Integers, *, keys_by_sample: bool) -> Request:
+    sample_keys = partial(seeds.evaluation_samples, seed, indices)
+    rows = evaluation_rows(seed, Purpose.COLLATE, indices) if keys_by_sample else None
+    return Request(indices, sample_keys, seeds.evaluation_collate(seed, int(indices[0])), rows)
+
+
+def seed_evaluation(seed: int, indices: Integers, *, keys_by_sample: bool) -> Draws | None:
+    """Get the generators ready for a batch. Its function is to run inside what this returns."""
+    seed_all(seeds.evaluation_model(seed, int(indices[0])))
+    return Evaluated(evaluation_rows(seed, Purpose.MODEL, indices)) if keys_by_sample else None
 
 
 def dataset_size(dataset: Any) -> int:
@@ -78,6 +93,9 @@ class Source:
             seed_all(request.collate_key)
             if request.rows is None:
                 return self.collate(samples)
+            if request.rows.purpose == Purpose.EVALUATION:
+                with Evaluated(request.rows):
+                    return self.collate(samples)
             kernels.install()
             with Draws(self.rules, request.rows) as draws:
                 batch = self.collate(samples)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from samestep.arguments import Integers
+from samestep.noise.draws import Draws
 
 
 class MicroBatch(NamedTuple):
@@ -35,6 +36,10 @@ class StepInput(Protocol):
     @property
     def combine_key(self) -> int:
         """Keys the randomness of a `Joint`'s `combine`."""
+
+    @property
+    def draws(self) -> Draws | None:
+        """Those of the latest micro-batch, if its noise is keyed by sample."""
 
     def samples(self) -> list[int]:
         """The step's dataset indices, as far as they are known."""

@@ -13,19 +13,22 @@ from samestep.distributed.launch.launcher import launch
 LAYOUTS = [DemoLayout(1, 32, 1), DemoLayout(1, 8, 4), DemoLayout(2, 4, 4)]
 
 
-def compare(steps: int, picture: Path) -> None:
+def compare(steps: int, dropout: float, picture: Path) -> None:
     console = Console(highlight=False, markup=False)
     console.print(
-        f"Training a small transformer on Python's own manual: {steps} steps of 32 paragraphs.\n"
+        f"Training a small transformer, with dropout {dropout:g}, on Python's own manual: {steps} "
+        "steps of 32 paragraphs.\n"
         "A layout is processes x micro-batch x accumulation. All three are the same experiment."
     )
     outcomes = {}
     for layout in LAYOUTS:
         console.print(f"  training on {layout} ...")
         if layout.processes == 1:
-            outcomes[layout] = train_both(layout, steps)
+            outcomes[layout] = train_both(layout, steps, dropout)
         else:
-            outcomes[layout] = launch(train_both, layout, steps, processes=layout.processes)
+            outcomes[layout] = launch(
+                train_both, layout, steps, dropout, processes=layout.processes
+            )
     console.print(_table(outcomes))
     draw(outcomes, picture)
     console.print(f"The curves are in {picture}", soft_wrap=True)

@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     tokens_per_second: float
 
 
-def train_both(layout: DemoLayout, steps: int) -> dict[str, Outcome]:
+def train_both(layout: DemoLayout, steps: int, dropout: float) -> dict[str, Outcome]:
     """Runs on each of the layout's processes. The loops take turns, so load slows both alike."""
     if layout.processes > 1:
         device()
@@ -46,7 +46,7 @@ def train_both(layout: DemoLayout, steps: int) -> dict[str, Outcome]:
     models, loops = {}, {}
     for name, make_loop in (("usual loop", _usual_loop), ("samestep", _samestep_loop)):
         torch.manual_seed(0)
-        models[name] = LanguageModel()
+        models[name] = LanguageModel(dropout)
         optimizer = torch.optim.AdamW(models[name].parameters(), lr=5e-3)
         loops[name] = make_loop(models[name], optimizer, data, plan, layout)
     # The first step pays for setting up, in both loops, and is not timed.
@@ -82,6 +82,7 @@ def _usual_loop(
     rank = dist.get_rank() if ddp else 0
     for number in range(1, plan.steps + 1):
         own = plan.samples(number)[rank :: layout.processes]
+        torch.manual_seed(number * layout.processes + rank)  # The other loop seeds all ranks alike.
         optimizer.zero_grad()
         logged = torch.zeros(())
         for start in range(0, len(own), layout.micro_batch):

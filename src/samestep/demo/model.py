@@ -21,8 +21,9 @@ def collate(samples: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 class _Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, dropout: float) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         self.project = nn.Sequential(
             nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
         )
@@ -40,16 +41,16 @@ class _Block(nn.Module):
         )
         # Padding comes last, so a causal mask keeps it from every real position.
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
-        return torch.add(hidden, self.feed_forward(hidden))
+        hidden = hidden + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
+        return torch.add(hidden, self.dropout(self.feed_forward(hidden)))
 
 
 class LanguageModel(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, dropout: float) -> None:
         super().__init__()
         self.embedding = nn.Embedding(_BYTES, _WIDTH)
         self.positions = nn.Parameter(0.1 * torch.randn(CONTEXT, _WIDTH))
-        blocks = [_Block() for _ in range(_LAYERS)]
+        blocks = [_Block(dropout) for _ in range(_LAYERS)]
         self.body = nn.Sequential(*blocks, nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _BYTES))
 
     def forward(self, inputs: Tensor) -> Tensor:

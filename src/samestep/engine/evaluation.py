@@ -31,6 +31,7 @@ class Evaluation:
     lengths: Integers | None
     layout: Layout
     seed: int = 0
+    keys_by_sample: bool = True
     workers: int = 0
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     label: str = "`evaluate`"
@@ -93,6 +94,7 @@ class Evaluation:
                 is_cut=is_cut,
                 can_shrink=not (self.layout.bitwise or self._batch_layers),
                 seed=self.seed,
+                keys_by_sample=self.keys_by_sample,
                 workers=workers,
                 device=self.modules.device,
             )

@@ -348,7 +348,7 @@ class StepEngine:
                     with (
                         self.side_effects.watching(job, micro_batch),
                         batch_norm.watching(micro_batch) if batch_norm else _NOTHING,
-                        self._keying.drawing(),
+                        self._keying.drawing(job),
                     ):
                         if gradients:
                             gradients.hide()

@@ -141,7 +141,7 @@ class SameStep(Ranks):
         trainer = self._trainer
         count = Counter(self._count, self._settings.accept, self._notify)
         self._evaluations = Evaluations(
-            self.lightning_module, self._comm, count, self._options, self._notify
+            self.lightning_module, self._comm, count, self._options, self._history, self._notify
         )
         compat.replace_sigterm_handler(trainer, partial(end, trainer), self._undo)
         if trainer.state.fn == "predict":

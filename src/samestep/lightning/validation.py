@@ -1,7 +1,7 @@
 """Validation and test loaders that give each sample to one rank, once."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -10,8 +10,9 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
+from samestep.data.history import History
 from samestep.data.prefetch import Prefetcher
-from samestep.data.source import Request
+from samestep.data.source import Request, evaluation_request, seed_evaluation
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.integrations.plans import is_shuffled
@@ -27,15 +28,20 @@ from samestep.lightning.loaders import (
 )
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
-from samestep.rng import seeds
-from samestep.rng.generators import seed_all
+from samestep.noise.draws import Draws
 
 
 class Evaluations:
     """Runs the evaluation steps of a Trainer's call, and reduces what they log."""
 
     def __init__(
-        self, module: Any, comm: Communicator, count: Counter, options: Options, notify: Notify
+        self,
+        module: Any,
+        comm: Communicator,
+        count: Counter,
+        options: Options,
+        history: History,
+        notify: Notify,
     ) -> None:
         self._count = count
         self.comm = comm
@@ -45,10 +51,17 @@ class Evaluations:
         """Of each batch loaded since the last step: its place, rows, and if all ranks have one."""
         self.between_batches: Callable[[], None] = lambda: None
         self.loaders: WeakSet[EvaluationLoader] = WeakSet()
+        self.draws: Draws | None = None
+        """Those of the latest batch."""
+        self._history = history
         self._module = module
         self._tally: Tally | None = None
         self._options = options
         self._limit: int | float = 1.0
+
+    @property
+    def keys_by_sample(self) -> bool:
+        return self._history.noise == "sample"
 
     def attach(self, trainer: Any, undo: ExitStack) -> None:
         loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
@@ -96,7 +109,8 @@ class Evaluations:
         tally, weight = self._tally, self._count(batch, rows)
         tally.metrics.count, tally.may_sync = weight, is_on_all_ranks
         with tally.listening():
-            output = run(batch, *args)
+            with self.draws or nullcontext():
+                output = run(batch, *args)
             # With no `count`, a `batch_size` is all that says what this loss is a mean of.
             tally.end_batch(weight, rows, loss_of(output) if self._count.is_given else None)
         if place + 1 == lengths[args[-1] if len(lengths) > 1 else 0]:
@@ -153,7 +167,9 @@ class EvaluationLoader(StandIn):
             if not (self._is_midway or loader.persistent_workers):
                 self.close()
             evaluations.fetched.append((place, len(indices), place < self._shared))
-            seed_all(seeds.evaluation_model(evaluations.seed, indices[0]))
+            evaluations.draws = seed_evaluation(
+                evaluations.seed, np.array(indices), keys_by_sample=evaluations.keys_by_sample
+            )
             yield batch
 
     def close(self) -> None:
@@ -162,9 +178,8 @@ class EvaluationLoader(StandIn):
         self._stream = None
 
     def _request(self, batch: list[int]) -> Request:
-        seed, indices = self._evaluations.seed, np.array(batch, np.int64)
-        sample_keys = partial(seeds.evaluation_samples, seed, indices)
-        return Request(indices, sample_keys, seeds.evaluation_collate(seed, batch[0]))
+        own, indices = self._evaluations, np.array(batch, np.int64)
+        return evaluation_request(own.seed, indices, keys_by_sample=own.keys_by_sample)
 
 
 def _all_batches(loader: Any, size: int, evaluations: Evaluations) -> list[list[int]]:

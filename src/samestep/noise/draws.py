@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from types import FrameType
 from typing import Any, ClassVar, NamedTuple, Self
@@ -87,6 +88,16 @@ class Draws:
         if draws is None or draws._thread == threading.get_ident() or compat.is_in_backward():
             return draws
         return None
+
+    @staticmethod
+    @contextmanager
+    def suspended() -> Iterator[None]:
+        """For code whose draws are thrown away."""
+        outer, Draws._current = Draws._current, None
+        try:
+            yield
+        finally:
+            Draws._current = outer
 
     def draw(self, shape: Shape, device: torch.device, kind: str) -> Draw | None:
         """None leaves the draw to torch."""

@@ -151,6 +151,7 @@ class Updates:
             lengths,
             layout,
             seed=feed.plan.seed,
+            keys_by_sample=feed.keys_by_sample,
             workers=feed.workers,
             autocast=partial(
                 _autocast, precisions.pop() if len(precisions) == 1 else None, feed.device

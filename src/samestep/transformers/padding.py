@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.data.batches import map_leaves, tensors_in
+from samestep.noise.draws import Draws
 
 IGNORED = -100
 
@@ -32,7 +33,8 @@ def collate_and_measure(collate: Callable[[Any], Any], samples: Any) -> tuple[An
     batch = collate(samples)
     if not isinstance(batch, Mapping):
         return batch, {}
-    alone = [collate([sample]) for sample in copies] if copies[1:] else [batch]
+    with Draws.suspended():
+        alone = [collate([sample]) for sample in copies] if copies[1:] else [batch]
     extents = {}
     for name, whole in batch.items():
         parts: list[Any] = [each.get(name) for each in alone]

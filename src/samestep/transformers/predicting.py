@@ -44,6 +44,7 @@ def evaluation_loop(
     ignore_keys: list[str] | None,
     prefix: str,
     give_up: Callable[[], None] | None,
+    keys_by_sample: bool,
 ) -> EvalLoopOutput:
     """With `give_up`, a stop signal cuts the evaluation short, and that function ends it."""
     args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
@@ -87,7 +88,8 @@ def evaluation_loop(
         collate = loader.collate_fn
         collate = collate if loss_only else partial(padding.collate_and_measure, collate)
         source, workers = Source(loader.dataset, collate), loader.num_workers
-        result = Evaluation(comm, modules, source, None, layout, args.seed, workers).run(predict)
+        noise = args.seed, keys_by_sample
+        result = Evaluation(comm, modules, source, None, layout, *noise, workers).run(predict)
     if give_up:
         give_up()
     # With no lengths the ranks take consecutive stretches, so this is dataset order.

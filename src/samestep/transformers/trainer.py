@@ -223,6 +223,7 @@ class SameStepTrainer(Trainer):
             ignore_keys,
             metric_key_prefix,
             self._give_up,
+            self._stepper.feed.keys_by_sample if self._stepper else self._noise == "sample",
         )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -9,6 +9,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from samestep.data.planned import PlannedStep
 from samestep.distributed.communicator import Communicator
+from samestep.engine.audit.groups import fixed_statistics
 from samestep.engine.audit.state import IteratorUsed, State
 from samestep.engine.external_parameters import ExternalParameters
 from samestep.engine.findings import (
@@ -74,9 +75,9 @@ class Keying:
     def end_step(self) -> None:
         self._step = None
 
-    def drawing(self) -> AbstractContextManager[Any]:
+    def drawing(self, job: Job) -> AbstractContextManager[Any]:
         """Wraps the forward and backward pass of the latest micro-batch."""
-        if self._step is None or (draws := self._step.draws) is None:
+        if (draws := job.step.draws) is None:
             return _UNKEYED
         draws.modules = self._keys
         return draws
@@ -149,7 +150,7 @@ class Keying:
         rows = max(
             len(piece.positions) for share in step.feed.step(step.number).shares for piece in share
         )
-        with state.prepared():
+        with state.prepared(), fixed_statistics(state.modules, is_grouped=job.is_grouped):
             arguments = self._comm, job, step, Candidates(step), state, self._external
             lesson = Lesson(Trials(*arguments, modules=self._keys), rules, wanted, rows)
             try:
