@@ -144,7 +144,8 @@ def test_q4_one_cycle_is_one_curve_and_ends_on_its_last_value(ranks, processes, 
     assert rates[-1] == pytest.approx(0.3 / 25 / 1e4)
 
 
-def test_q5_a_groupnorm_cnn_agrees_to_rounding(ranks):
+@pytest.mark.parametrize("norm_group", [None, 3], ids=["GroupNorm", "BatchNorm"])
+def test_q5_a_cnn_agrees_to_rounding(ranks, norm_group):
     digits = load_digits()
     images = torch.tensor(digits.images[:200, None] / 16, dtype=torch.float32)
     data = torch.utils.data.TensorDataset(images, torch.tensor(digits.target[:200]))
@@ -153,7 +154,7 @@ def test_q5_a_groupnorm_cnn_agrees_to_rounding(ranks):
         torch.manual_seed(0)
         layers = [
             nn.Conv2d(1, 8, 3),
-            nn.GroupNorm(2, 8),
+            nn.BatchNorm2d(8) if norm_group else nn.GroupNorm(2, 8),
             nn.GELU(),
             nn.Flatten(),
             nn.Linear(288, 10),
@@ -164,7 +165,7 @@ def test_q5_a_groupnorm_cnn_agrees_to_rounding(ranks):
         def loss(batch):
             return ss.Mean(F.cross_entropy(model(batch[0]), batch[1], reduction="none"))
 
-        plan = ss.Plan(len(data), batch_size=6, epochs=2)
+        plan = ss.Plan(len(data), batch_size=6, epochs=2, norm_group=norm_group)
         with ss.Run(
             plan, data, state={"net": learner}, micro_batch=micro_batch, progress=False
         ) as run:

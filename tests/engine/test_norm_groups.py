@@ -274,6 +274,14 @@ def test_a_layer_with_a_rule_of_its_own_is_right_alone_and_stops_on_two(ranks, k
     assert all(words in str(error) for error in ranks.errors(2, lambda: train(make())))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracks", [True, False])
+def test_a_scripted_layer_is_not_given_the_whole_step(tracks):
+    layer = torch.jit.script(nn.BatchNorm1d(4, track_running_stats=tracks))
+    with pytest.raises(ss.SamestepError, match="side effect" if tracks else "coupled"):
+        train(Net(layer, models.shaped(6)))
+
+
 class OwnBuffers(nn.Module):
     def __init__(self):
         super().__init__()
@@ -284,14 +292,14 @@ class OwnBuffers(nn.Module):
 
 
 @pytest.mark.parametrize("audit", [True, False])
-@pytest.mark.parametrize("norm_group", [None, GROUP])
+@pytest.mark.parametrize(("norm_group", "micro_batch"), [(None, 6), (GROUP, 6), (GROUP, None)])
 @pytest.mark.parametrize(
     "make", [OwnBuffers, lambda: nn.InstanceNorm1d(4, track_running_stats=True)]
 )
-def test_other_running_statistics_stop_a_step_that_is_cut(make, norm_group, audit):
+def test_other_running_statistics_stop_a_step_that_is_cut(make, norm_group, micro_batch, audit):
     model, plan = Net(make(), models.shaped(6)), plan_of(norm_group=norm_group)
     with pytest.raises(ss.SamestepError, match=r"side effect.*the buffer `norm\."):
-        train(model, plan, micro_batch=6, audit=audit)
+        train(model, plan, micro_batch=micro_batch, audit=audit)
 
 
 @pytest.mark.parametrize("front_end", [front_ends.lightning, front_ends.trainer])

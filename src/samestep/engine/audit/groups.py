@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -26,6 +27,7 @@ from samestep.engine.norm.layers import layers_of, replaced, tracking_layers, us
 from samestep.engine.norm.split import Call, Split
 from samestep.engine.side_effects import SideEffects
 from samestep.errors import code_of, is_out_of_memory
+from samestep.modules.buffers import Buffers
 from samestep.modules.wrappers import Modules, is_compiled
 from samestep.rng.generators import preserved
 
@@ -137,6 +139,7 @@ def _hides_calls(job: Job) -> bool:
     return (
         hasattr(job.function, "_torchdynamo_orig_callable")
         or any(map(is_compiled, job.modules.all))
+        or any("BatchNorm" in each.original_name for each in job.modules.of_type(ScriptModule))
         or any(
             not layer.track_running_stats and not layer.forward.__module__.startswith("torch.")
             for layer in layers_of(job.modules)
@@ -247,7 +250,8 @@ def _split_calls(probe: Probe, modules: Modules, rows: Rows) -> set[Call] | None
         return split
 
     def buffers() -> list[Tensor]:
-        return [each.double() + 0 for layer in layers_of(modules) for each in layer.buffers()]
+        # Those of all modules, since others keep running statistics too.
+        return [slot.saved for slot in Buffers(modules).slots]
 
     probe.state.restore()
     both = run(first, second)
@@ -258,7 +262,13 @@ def _split_calls(probe: Probe, modules: Modules, rows: Rows) -> set[Call] | None
     if not all(each.fits and each.calls == both.calls for each in (both, *alone)):
         return None
     is_same = len(together) == len(apart) and all(
-        a.shape == b.shape and (a - b).norm() <= probe.rounding.tolerance * b.norm()
-        for a, b in zip(together, apart, strict=True)
+        _is_close(a, b, probe.rounding.tolerance) for a, b in zip(together, apart, strict=True)
     )
     return both.calls if is_same else None
+
+
+def _is_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    if torch.equal(first, second):
+        return True
+    is_comparable = first.shape == second.shape and first.is_floating_point()
+    return is_comparable and bool((first - second).norm() <= tolerance * second.norm())
