@@ -77,12 +77,11 @@ def trainer(make, count, micro_batch, **options):
     with tempfile.TemporaryDirectory() as folder:
         own = SameStepTrainer(
             wrapped,
-            arguments(folder, **settings),
+            arguments(folder, per_device_train_batch_size=micro_batch, **settings),
             lambda samples: {"batch": (collate or torch.utils.data.default_collate)(samples)},
             data,
             optimizers=(torch.optim.SGD(model.parameters(), 0.05), None),
             batch_size=6,
-            micro_batch=micro_batch,
             count=lambda batch: count(batch["batch"]),
             seed=0,
             **options,

@@ -223,5 +223,6 @@ def test_the_values_that_checkpoints_resume_into():
         for step in run:
             step.update(learner, loss)
     assert [each[[3, 7]].int().tolist() for each in seen[-1]] == [
-        0,
+        [[1, 1, 0, 1, 0, 0, 1, 1, 1, 0, 0, 0], [1, 1, 0, 0, 1, 0, 0, 1, 1, 1, 0, 1]],
+        [[733, 58, 93], [668, 384, 568]],
     ]

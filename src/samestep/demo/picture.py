@@ -16,7 +16,7 @@ def draw(outcomes: dict[DemoLayout, dict[str, Outcome]], path: Path) -> None:
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     top, bottom = figure.subplots(2, len(first), sharex=True, sharey="row")
     for loop, curves, gaps in zip(first, top, bottom, strict=True):
-        for (layout, outcome), (colour, dashes) in zip(outcomes.items(), _STYLES, strict=True):
+        for (layout, outcome), (colour, dashes) in zip(outcomes.items(), _STYLES, strict=False):
             losses = np.array(outcome[loop].losses)
             steps = np.arange(1, len(losses) + 1)
             curves.plot(steps, losses, dashes, color=colour, label=str(layout))

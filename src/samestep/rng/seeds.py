@@ -23,8 +23,8 @@ def model(seed: int, step: int, position: int, update: int) -> int:
 
 
 def noise(seed: int, purpose: int, step: int, update: int) -> int:
-    """With a sample's position, it keys that sample's noise in `collate` or the model."""
-    return key(step, update, after=_start(seed, Purpose.NOISE, purpose))
+    """With a sample's position, it keys that sample's noise. A framework's update is the first."""
+    return key(step, max(update, 1), after=_start(seed, Purpose.NOISE, purpose))
 
 
 def combine(seed: int, *counters: int) -> int:

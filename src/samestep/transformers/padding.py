@@ -43,9 +43,17 @@ def collate_and_measure(collate: Callable[[Any], Any], samples: Any) -> tuple[An
     if mask := extents.get("attention_mask"):
         # It shows the side even where a collator changes tokens at random.
         for name, extent in extents.items():
-            if _lengths(extent) == _lengths(mask) and name.endswith("input_ids"):
+            if _lengths(extent) == _lengths(mask) and _is_padding_outside(batch[name], mask):
                 extents[name] = mask
     return batch, extents
+
+
+def _is_padding_outside(whole: Tensor, extent: Extent) -> bool:
+    is_outside = torch.ones(whole.shape[:2], dtype=torch.bool)
+    for marks, row in zip(is_outside, extent.rows, strict=True):
+        marks[row] = False
+    outside = whole[is_outside]
+    return bool((outside == outside[:1]).all())
 
 
 def _has_rows(value: Any, rows: int) -> bool:
