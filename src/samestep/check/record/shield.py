@@ -1,287 +1,169 @@
-"""Keep a trial run from changing files that were there before it.
+"""Send Python's file operations to the mirror, where the system allows no overlay.
 
-A file that existed is copied on write into the run's folder, and deleting it only hides it. A
-new file is made where the script asks, so that native code can read it, and is noted for
-`remove_created`. The notes are files, because all processes of a run must agree.
+The working directory is in the mirror already. This covers absolute paths, and what was too large
+to copy.
 """
 
 import builtins
 import contextlib
-import errno
-import hashlib
+import fcntl
+import functools
 import io
 import os
-import shutil
-from functools import reduce
-from pathlib import Path
+import sys
+from collections.abc import Iterator
 from typing import Any
 
+from ..sandbox.mirror import Mirror
 from .patching import Call, argument, when_imported, wrap
 
-_stat, _lstat, _open, _unlink = os.stat, os.lstat, io.open, os.unlink
-_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
+# How each function treats its paths: `r` reads, `l` reads a link itself, `w` overwrites, `a`
+# changes, `e` adds or removes a folder's entry, `m` moves, and `-` is not a path to open.
+_OS = {
+    "stat": "r",
+    "access": "r",
+    "listdir": "r",
+    "chdir": "a",
+    "lstat": "l",
+    "readlink": "l",
+    "truncate": "a",
+    "chmod": "a",
+    "chown": "a",
+    "utime": "a",
+    "setxattr": "a",
+    "mkdir": "e",
+    "mkfifo": "e",
+    "remove": "e",
+    "unlink": "e",
+    "rmdir": "a",
+    "symlink": "-e",
+    "link": "ae",
+    "rename": "me",
+    "replace": "me",
+}
+# Functions that open a file in compiled code: the path's position and keyword, and its use.
+_COMPILED = (
+    ("torch", "save", 1, "f", "w"),
+    ("torch", "load", 0, "f", "r"),
+    ("torch.jit", "save", 1, "f", "w"),
+    ("torch.jit", "RecursiveScriptModule.save", 1, "f", "w"),
+    ("torch.jit", "load", 0, "f", "r"),
+    ("safetensors", "serialize_file", 1, "filename", "w"),
+    ("safetensors", "safe_open", 0, "filename", "r"),
+    ("tokenizers", "Tokenizer.save", 1, "path", "w"),
+    ("pyarrow", "memory_map", 0, "path", "r"),
+    ("sqlite3", "connect", 0, "database", "a"),
+)
+_readlink = os.readlink
 
 
-def _exists(path: str) -> bool:
-    try:
-        _lstat(path)
-    except (OSError, ValueError):
+def _folder_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return _readlink(f"/proc/self/fd/{descriptor}")
+
+
+class _Entry(os.PathLike[Any]):
+    """What `os.scandir` yields, but seeing through the mirror's own links."""
+
+    def __init__(self, folder: Any, name: Any) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
         return False
-    return True
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
 
 
-def remove_created(directory: Path) -> None:
-    """Remove what the run in `directory` created outside it."""
-    for note in (directory / "shield").glob("*.created"):
-        path = Path(os.fsdecode(note.read_bytes()))
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path, ignore_errors=True)
-        elif os.path.lexists(path):
-            path.unlink()
-    shutil.rmtree(directory / "shield", ignore_errors=True)
-
-
-class _Entries:
-    """What `os.scandir` returns, less the hidden entries."""
-
-    def __init__(self, entries: list[Any]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "_Entries":
-        return self
+class _Entries(Iterator[_Entry], contextlib.closing[Any]):
+    def __init__(self, folder: Any) -> None:
+        names = os.listdir(folder)
+        self.thing = (_Entry(folder, name) for name in names)
+        self.close = self.thing.close
 
     def __next__(self) -> Any:
-        return next(self._entries)
-
-    def __enter__(self) -> "_Entries":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
+        return next(self.thing)
 
 
 class Shield:
-    def __init__(self, directory: Path) -> None:
-        self._notes = str(directory / "shield")
-        caches = [os.environ[name] for name in _CACHES if os.environ.get(name)]
-        free = ["/dev", "/proc", "/sys", str(directory.parent), "~/.cache", "~/.triton", *caches]
-        self._free = tuple(os.path.realpath(os.path.expanduser(path)) + os.sep for path in free)
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
 
     def install(self) -> None:
-        wrap(builtins, "open", self._open)
+        wrap(builtins, "open", self._open, always=True)
         vars(io)["open"] = builtins.open
         when_imported("bz2", lambda module: vars(module).update(_builtin_open=builtins.open))
-        wrap(os, "open", self._os_open)
-        for name in ("stat", "lstat", "access"):
-            self._wrap_os(name, self._inspect)
-        for name in ("remove", "unlink", "rmdir"):
-            self._wrap_os(name, self._remove)
-        for name in ("rename", "replace"):
-            self._wrap_os(name, self._rename)
-        for name in ("symlink", "link"):
-            self._wrap_os(name, self._link)
-        for name in ("truncate", "chmod", "utime"):
-            self._wrap_os(name, self._modify)
-        self._wrap_os("mkdir", self._mkdir)
-        self._wrap_os("listdir", self._listdir)
-        self._wrap_os("scandir", self._scandir)
-        wrap(shutil, "rmtree", self._rmtree)
+        when_imported("tokenize", lambda module: vars(module).update(_builtin_open=builtins.open))
+        arounds: dict[str, Call] = {"open": self._os_open, "scandir": self._scandir}
+        arounds |= {name: functools.partial(self._os, uses) for name, uses in _OS.items()}
+        for name, around in arounds.items():
+            original = getattr(os, name, None)
+            wrap(os, name, around, always=True)
+            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                if original in able:
+                    able.add(getattr(os, name))
+        for module, *details in _COMPILED:
+            when_imported(module, functools.partial(self._cover, *details))
 
-    def cover_native_writers(self) -> None:
-        """Functions that open their file in compiled code, out of sight of `open`."""
+    def _cover(self, name: str, position: int, keyword: str, use: str, module: Any) -> None:
+        def around(original: Call, *args: Any, **kwargs: Any) -> Any:
+            path = argument(args, kwargs, position, keyword)
+            path = path if str(path).startswith((":memory:", "file:")) else self._route(path, use)
+            if position < len(args):
+                return original(*args[:position], path, *args[position + 1 :], **kwargs)
+            return original(*args, **{**kwargs, keyword: path})
 
-        def redirect(module: str, name: str, position: int, keyword: str, mode: str) -> None:
-            def around(original: Call, *args: Any, **kwargs: Any) -> Any:
-                path = self._route(argument(args, kwargs, position, keyword), mode)
-                if position < len(args):
-                    return original(*args[:position], path, *args[position + 1 :], **kwargs)
-                return original(*args, **{**kwargs, keyword: path})
+        *owners, function = name.split(".")
+        wrap(functools.reduce(getattr, owners, module), function, around, always=True)
 
-            *owners, function = name.split(".")
-            when_imported(module, lambda m: wrap(reduce(getattr, owners, m), function, around))
-
-        redirect("torch", "save", 1, "f", "w")
-        redirect("torch", "load", 0, "f", "r")
-        redirect("torch.jit", "save", 1, "f", "w")
-        redirect("torch.jit", "RecursiveScriptModule.save", 1, "f", "w")
-        redirect("torch.jit", "load", 0, "f", "r")
-        for module in ("safetensors.torch", "safetensors.numpy"):
-            redirect(module, "save_file", 1, "filename", "w")
-            redirect(module, "load_file", 0, "filename", "r")
-        redirect("tokenizers", "Tokenizer.save", 1, "path", "w")
-        redirect("sqlite3", "connect", 0, "database", "a")
-
-    def _wrap_os(self, name: str, around: Call) -> None:
-        original = getattr(os, name)
-        wrap(os, name, around)
-        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if original in able:
-                able.add(getattr(os, name))
-
-    def _key(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
-        """The one absolute name of a path, or None if it needs no shield."""
-        if not isinstance(path, str | bytes | os.PathLike):
-            return None
-        name = os.fsdecode(path)
-        if not name or "\0" in name:
-            return None
-        if dir_fd is not None:
-            name = os.path.join(f"/proc/self/fd/{dir_fd}", name)
-        name = _resolve(name, follow)
-        return None if (name + os.sep).startswith(self._free) or "__pycache__" in name else name
-
-    def _note(self, key: str, kind: str) -> str:
-        return f"{self._notes}/{hashlib.sha1(os.fsencode(key)).hexdigest()}.{kind}"
-
-    def _mark(self, key: str, kind: str) -> None:
-        with _open(self._note(key, kind), "wb") as note:
-            note.write(os.fsencode(key))
-
-    def _hidden(self, key: str) -> bool:
-        return _exists(self._note(key, "hidden"))
-
-    def _unhide(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            _unlink(self._note(key, "hidden"))
-
-    def _is_old(self, key: str) -> bool:
-        """Whether the path was there before the run. A missing one is noted as the run's own."""
-        # In this order, since another rank notes a path before it creates it.
-        present = _exists(key)
-        if any(_exists(self._note(str(p), "created")) for p in (key, *Path(key).parents)):
-            return False
-        if not present:
-            self._mark(key, "created")
-        return present
-
-    def _route(self, path: Any, mode: str, dir_fd: int | None = None, follow: bool = True) -> Any:
-        """Where to read (`r`), overwrite (`w`) or change (`a`) a path."""
-        if mode == "r" and not _exists(self._notes + "/touched"):
+    def _route(self, path: Any, use: str, dir_fd: int | None = None) -> Any:
+        if use == "-" or not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
             return path
-        key = self._key(path, dir_fd, follow)
-        if key is None:
+        mirror, given = self._mirror, os.fsdecode(path)
+        given = given if dir_fd is None else os.path.join(_folder_of(dir_fd), given)
+        name = mirror.name(given, follow=use in "rwa")
+        if use in "rl" or mirror.is_free(name):
+            place = mirror.place(name)
+        elif use == "e":
+            place = os.path.join(mirror.own(os.path.dirname(name)), os.path.basename(name))
+        else:
+            place = mirror.own(name, contents=use != "w", deep=use == "m")
+        if place == given:
             return path
-        copy = self._note(key, "copy")
-        if mode == "r":
-            return copy if _exists(copy) or self._hidden(key) else path
-        if not self._is_old(key) or _stat(key).st_mode & 0o170000 != 0o100000:
-            return path
-        self._touch()
-        if mode == "a" and not _exists(copy) and not self._hidden(key):
-            with _open(key, "rb") as old, _open(copy, "wb") as new:
-                shutil.copyfileobj(old, new)
-        self._unhide(key)
-        return copy
+        return os.fsencode(place) if isinstance(path, bytes) else place
 
-    def _touch(self) -> None:
-        """Reads pay for routing only once something old has been changed."""
-        _open(self._notes + "/touched", "wb").close()
+    def _os(self, uses: str, original: Call, *args: Any, **kwargs: Any) -> Any:
+        keywords = ("path",) if len(uses) == 1 else ("src", "dst")
+        paths = [*args[: len(uses)], *(kwargs.pop(key) for key in keywords if key in kwargs)]
+        uses = "l" if uses == "r" and kwargs.get("follow_symlinks") is False else uses
+        routed = [
+            self._route(path, use, kwargs.get(f"{keyword}_dir_fd", kwargs.get("dir_fd")))
+            for path, use, keyword in zip(paths, uses, keywords, strict=False)
+        ]
+        return original(*routed, *args[len(uses) :], **kwargs)
 
     def _open(self, original: Call, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if argument(args, kwargs, 5, "opener") is None:
-            how = "w" if "w" in mode else "a" if set(mode) & set("ax+") else "r"
-            file = self._route(file, how)
+            file = self._route(file, "w" if "w" in mode else "a" if set(mode) & set("ax+") else "r")
         return original(file, mode, *args, **kwargs)
 
     def _os_open(self, original: Call, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
-        how = "w" if flags & os.O_TRUNC else "a" if writes else "r"
-        return original(self._route(path, how, kwargs.get("dir_fd")), flags, *args, **kwargs)
-
-    def _inspect(self, original: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
-        follow = original is not _lstat and kwargs.get("follow_symlinks", True)
-        return original(self._route(path, "r", kwargs.get("dir_fd"), follow), *args, **kwargs)
-
-    def _modify(self, original: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self._route(path, "a", kwargs.get("dir_fd")), *args, **kwargs)
-
-    def _remove(self, original: Call, path: Any, *, dir_fd: int | None = None) -> None:
-        key = self._key(path, dir_fd, follow=False)
-        if key is None or not _exists(key) or not self._is_old(key):
-            original(path, dir_fd=dir_fd)
-            return
-        if self._hidden(key):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        if original.__name__ == "rmdir" and os.listdir(key):
-            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
-        self._touch()
-        self._mark(key, "hidden")
-        with contextlib.suppress(FileNotFoundError):
-            _unlink(self._note(key, "copy"))
-
-    def _rmtree(self, original: Call, path: Any, *args: Any, **kwargs: Any) -> None:
-        key = self._key(path, kwargs.get("dir_fd"), follow=False)
-        if key is None or os.path.islink(key) or not os.path.isdir(key) or not self._is_old(key):
-            original(path, *args, **kwargs)
-            return
-        for name in os.listdir(key):
-            entry = os.path.join(key, name)
-            is_folder = os.path.isdir(entry) and not os.path.islink(entry)
-            (shutil.rmtree if is_folder else os.remove)(entry)
-        os.rmdir(key)
-
-    def _mkdir(self, original: Call, path: Any, *args: Any, **kwargs: Any) -> None:
-        key = self._key(path, kwargs.get("dir_fd"), follow=False)
-        if key is not None and self._is_old(key) and self._hidden(key):
-            self._unhide(key)
-        else:
-            original(path, *args, **kwargs)
-
-    def _rename(self, original: Call, src: Any, dst: Any, **kwargs: Any) -> None:
-        source = self._key(src, kwargs.get("src_dir_fd"), follow=False)
-        target = self._key(dst, kwargs.get("dst_dir_fd"), follow=False)
-        old_target = target is not None and self._is_old(target)
-        if not old_target and not (source and _exists(source) and self._is_old(source)):
-            original(src, dst, **kwargs)
-        elif os.path.islink(source or src):
-            link = os.readlink(source or src)
-            if os.path.lexists(target or dst):
-                os.remove(target or dst)
-            os.symlink(link, target or dst)
-            os.remove(source or src)
-        elif os.path.isdir(source or src):
-            shutil.copytree(source or src, target or dst, symlinks=True, dirs_exist_ok=True)
-            shutil.rmtree(source or src)
-        else:
-            shutil.copyfile(source or src, target or dst)
-            os.remove(source or src)
-
-    def _link(self, original: Call, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-        key = self._key(dst, kwargs.get("dir_fd", kwargs.get("dst_dir_fd")), follow=False)
-        if key is not None and self._is_old(key) and self._hidden(key):
-            self._unhide(key)
-            if original.__name__ == "symlink":
-                src = os.path.join(os.path.dirname(key), os.fsdecode(src))
-            dst = self._note(key, "copy")
-        original(src, dst, *args, **kwargs)
-
-    def _visible(self, folder: Any, name: Any) -> bool:
-        if isinstance(folder, int) or not _exists(self._notes + "/touched"):
-            return True
-        key = self._key(os.path.join(os.fsdecode(folder or "."), os.fsdecode(name)), follow=False)
-        return key is None or not self._hidden(key)
-
-    def _listdir(self, original: Call, path: Any = ".") -> list[Any]:
-        return [name for name in original(path) if self._visible(path, name)]
+        use = "w" if flags & os.O_TRUNC else "a" if writes else "r"
+        return original(self._route(path, use, kwargs.get("dir_fd")), flags, *args, **kwargs)
 
     def _scandir(self, original: Call, path: Any = ".") -> Any:
-        if not _exists(self._notes + "/touched"):
-            return original(path)
-        with original(path) as entries:
-            return _Entries([entry for entry in entries if self._visible(path, entry.name)])
-
-
-def _resolve(path: str, follow: bool, hops: int = 40) -> str:
-    """`os.path.realpath`, which cannot be used because it calls the wrapped `os.lstat`."""
-    folder, name = os.path.split(os.path.join(os.getcwd(), path).rstrip(os.sep) or os.sep)
-    if not name:
-        return folder
-    folder = _resolve(folder, True, hops)
-    joined = os.path.normpath(os.path.join(folder, name))
-    if follow and hops:
-        with contextlib.suppress(OSError):
-            return _resolve(os.path.join(folder, os.readlink(joined)), True, hops - 1)
-    return joined
+        return original(path) if isinstance(path, int) else _Entries(os.fspath(path or "."))
