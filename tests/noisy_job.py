@@ -56,9 +56,9 @@ class Pictures:
         return picture + 0.3 * torch.randn(1, 8, 8), index % 5
 
 
-def mixed(samples):
+def dimmed(samples):
     pictures, labels = torch.utils.data.default_collate(samples)
-    return pictures.lerp(pictures.flip(0), 0.2 * random.random()), labels
+    return pictures * (1 - 0.2 * torch.rand(len(pictures), 1, 1, 1)), labels
 
 
 def cnn():
@@ -86,7 +86,7 @@ def train(kind, directory, *, steps=12, workers=0, save_every=4, each_step=None,
         )
 
     options = {"micro_batch": 3, "bitwise": True, "audit": False, "progress": False} | options
-    options |= {"collate": pad if is_text else mixed, "workers": workers, "directory": directory}
+    options |= {"collate": pad if is_text else dimmed, "workers": workers, "directory": directory}
     with ss.Run(plan, data, state={"net": learner}, **options) as run:
         for step in run:
             step.log(train=step.update(learner, loss))

@@ -220,7 +220,9 @@ NOISES = [
 
 @pytest.mark.parametrize("draw", NOISES)
 def test_it_decides_with_noise_in_the_loss(draw):
-    assert attempt(Encoder(), noisy(draw)) == PASSED
+    # NumPy's draws can only be seeded, so they follow the cut.
+    noise = "micro_batch" if draw is NOISES[1] else "sample"
+    assert attempt(Encoder(), noisy(draw), noise=noise) == PASSED
     assert_stops("coupled loss", "Joint", Encoder(), noisy(draw, contrastive))
 
 
@@ -248,7 +250,7 @@ def test_mixup_is_coupled(partners, micro_batch):
         return lambda x: Mean((model(x) - x) ** 2)
 
     options = {"collate": mixup, "micro_batch": micro_batch}
-    assert_stops("coupled loss", "mixup", nn.Linear(16, 16), make, **options)
+    assert_stops("coupled loss", "Mixing samples", nn.Linear(16, 16), make, **options)
 
 
 def masking(generator):

@@ -9,6 +9,9 @@ from tests.engine.honest_models import MODELS
 
 pytestmark = pytest.mark.slow
 
+# Their noise follows the cut, which the default refuses: see tests/noise/test_untied.py.
+UNTIED = ("diffusion, stratified", "diffusion, numpy", "augmented in collate")
+
 
 def in_bfloat16(leaf):
     return leaf.bfloat16() if leaf.is_floating_point() else leaf
@@ -22,8 +25,10 @@ def audited(name, precision, micro_batch, seed=0):
         model, data = model.bfloat16(), map_leaves(data, in_bfloat16)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     learner = ss.Learner(model, optimizer, precision="bf16" if precision == "autocast" else None)
-    plan = ss.Plan(len(data), batch_size=12, steps=2, seed=seed)
+    lengths = list(map(len, data)) if name == "packed documents" else None
+    plan = ss.Plan(len(data), batch_size=12, steps=2, seed=seed, lengths=lengths)
     options = {"micro_batch": micro_batch, "collate": collate, "progress": False}
+    options["noise"] = "micro_batch" if name in UNTIED else "sample"
     with warnings.catch_warnings():
         warnings.simplefilter("error", ss.SamestepWarning)
         with ss.Run(plan, data, state={"net": learner}, **options) as run:

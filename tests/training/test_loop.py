@@ -142,23 +142,24 @@ def test_the_loop_bodys_draws_are_keyed_and_evaluation_leaves_them(ranks):
     assert ranks(3, body, 1, True) == [alone] * 3
 
 
-def test_no_two_micro_batches_or_updates_share_a_dropout_mask(ranks):
+@pytest.mark.parametrize("noise", ["sample", "micro_batch"])
+def test_no_two_micro_batches_or_updates_share_a_dropout_mask(ranks, noise):
     def masks():
         model, learner = parts()
         seen = []
 
         def loss(x):
-            seen.append(torch.rand(1).item())
-            return Mean(model(x))
+            return {"loss": Mean(model(x)), "drawn": ss.Collect(torch.rand(len(x)))}
 
-        with make_run(learner, micro_batch=1, audit=False) as run:
+        with make_run(learner, micro_batch=1, audit=False, noise=noise) as run:
             for step in run:
-                step.update(learner, loss)
-                step.update(learner, loss)
+                for _ in range(2):
+                    seen += step.update(learner, loss)["drawn"].tolist()
         return seen
 
     first, second = ranks(2, masks)
-    assert len({*first, *second}) == 40
+    assert first == second
+    assert len(set(first)) == 40
 
 
 def test_evaluation_sets_eval_mode_on_all_of_state_and_restores_it():

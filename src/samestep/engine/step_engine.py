@@ -282,7 +282,7 @@ class StepEngine:
         )
         reports = comm.exchange(job.step.label, own)
         noise = [report.noise for report in reports]
-        if self._has_changed(job, reports) or self._keying.is_surprised(job, noise):
+        if self._has_changed(job, reports) or self._has_new_noise(job, noise):
             return Outcome(is_void=True)
         if batch_norm and not batch_norm.settle([report.batch_norm for report in reports]):
             return Outcome(is_void=True)
@@ -420,6 +420,12 @@ class StepEngine:
         if unfrozen:
             job.unfreeze(unfrozen)  # Also on a rank with no samples, whose loss never ran.
         return bool(unfrozen)
+
+    def _has_new_noise(self, job: Job, reports: list[Any]) -> bool:
+        # Noise that fits no rule may be the effect of a coupling, which is then the cause to name.
+        if any(report and report.untied for report in reports) and self._auditor.looks_again(job):
+            return True
+        return self._keying.is_surprised(job, reports)
 
     def _finish(
         self,

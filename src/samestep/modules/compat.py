@@ -203,7 +203,9 @@ def _has_read_padded_loader(processes: int) -> bool:
 def _was_started(loader: Any) -> bool:
     if hasattr(loader, "_num_iter_calls"):
         return bool(loader._num_iter_calls)
-    return bool(loader.iteration) or loader in loader.gradient_state.dataloader_references
+    # Making `TrainingArguments` can empty that shared state.
+    running = getattr(loader.gradient_state, "dataloader_references", ())
+    return bool(loader.iteration) or loader in running
 
 
 def _repeats_samples(loader: Any, processes: int) -> bool:

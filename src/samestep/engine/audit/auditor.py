@@ -57,6 +57,7 @@ class Auditor:
         self._code: Any = None
         """That of the latest step's function."""
         self._due: set[Any] = set()
+        self._audited: PlannedStep | None = None
         self.saw_noise = False
         self._audits = self._retries = self._choices = 0
         self.with_other_layers: Modules | None = None
@@ -68,6 +69,7 @@ class Auditor:
         if (code in self._seen and code not in self._due) or self._audits == _MOST_AUDITS:
             return
         assert isinstance(step, PlannedStep)
+        self._audited = step
         if len(step.samples()) < 2:
             self._findings.suppose(undecided("a step has one sample"))
             return
@@ -91,6 +93,13 @@ class Auditor:
                 self._due.add(code)
             else:
                 self._findings.add(finding)
+
+    def looks_again(self, job: Job) -> bool:
+        """Whether to audit once more, since a loss that has changed may couple its samples."""
+        if self._code not in self._seen or self._audited is job.step or not job.step.is_cut:
+            return False
+        self._due.add(self._code)
+        return self._audits < _MOST_AUDITS
 
     def has_missed(self, job: Job, keys: Collection[Key]) -> bool:
         """Whether a real pass had a term that the audit has not met, and is to audit now."""
