@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -24,6 +24,8 @@ def assert_layout_invariant(
     accept: Collection[str] = (),
     timeout: float = TIMEOUT,
     cwd: str | os.PathLike[str] | None = None,
+    constants: Mapping[str, object] | None = None,
+    network: bool = False,
 ) -> None:
     """Fail unless a training script means the same on every layout.
 
@@ -32,9 +34,9 @@ def assert_layout_invariant(
             "1x12x1,1x3x4,2x3x2",
         )
 
-    The arguments are those of `samestep check`; the script runs in `cwd`. A fault raises
-    `AssertionError` with the whole report, and a check that could not be made raises `CheckError`.
-    A passing check prints its report, which says what was not checked.
+    The arguments are those of `samestep check`, with `constants` for `--set`; the script runs in
+    `cwd`. A fault raises `AssertionError` with the whole report, and a check that could not be made
+    raises `CheckError`. A passing check prints its report, which says what was not checked.
     """
     __tracebackhide__ = True
     if isinstance(command, str):
@@ -46,6 +48,9 @@ def assert_layout_invariant(
         accept=[accept] if isinstance(accept, str) else accept,
         timeout=timeout,
         cwd=None if cwd is None else Path(cwd),
+        constants=[f"{name}={value}" for name, value in (constants or {}).items()],
+        network=network,
+        announce=print,
         growth=False,
     )
     text = io.StringIO()

@@ -6,10 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from .constants import parse_constants
 from .errors import CheckError
 from .layouts import TrialLayout
 
@@ -28,15 +29,25 @@ class Command:
     target: tuple[str, ...]
     """The script, or `-m` and a module."""
     arguments: tuple[str, ...]
+    constants: Mapping[str, str] = field(default_factory=dict)
 
     def argv(self, layout: TrialLayout) -> list[str]:
-        def value(match: re.Match[str]) -> str:
-            return str(getattr(layout, match[1])) if match[1] in PLACEHOLDERS else match[0]
+        return [*self.python, *self.target, *(_fill(text, layout) for text in self.arguments)]
 
-        return [*self.python, *self.target, *(_PLACEHOLDER.sub(value, a) for a in self.arguments)]
+    def constants_for(self, layout: TrialLayout) -> dict[str, str]:
+        return {name: _fill(text, layout) for name, text in self.constants.items()}
 
 
-def parse_command(words: Sequence[str], layouts: Sequence[TrialLayout], cwd: Path) -> Command:
+def _fill(text: str, layout: TrialLayout) -> str:
+    def value(match: re.Match[str]) -> str:
+        return str(getattr(layout, match[1])) if match[1] in PLACEHOLDERS else match[0]
+
+    return _PLACEHOLDER.sub(value, text)
+
+
+def parse_command(
+    words: Sequence[str], layouts: Sequence[TrialLayout], cwd: Path, settings: Sequence[str] = ()
+) -> Command:
     python, rest = _split_interpreter(list(words))
     if not rest or rest == ["-m"]:
         raise CheckError(
@@ -52,7 +63,8 @@ def parse_command(words: Sequence[str], layouts: Sequence[TrialLayout], cwd: Pat
         )
     if length == 1 and not (cwd / name).exists():
         raise CheckError(f"The script {name} does not exist (looked from {cwd}).")
-    command = Command(tuple(python), tuple(rest[:length]), tuple(rest[length:]))
+    constants = parse_constants(settings)
+    command = Command(tuple(python), tuple(rest[:length]), tuple(rest[length:]), constants)
     _check_placeholders(command, layouts)
     return command
 
@@ -81,7 +93,7 @@ def _split_interpreter(words: list[str]) -> tuple[list[str], list[str]]:
 
 def _check_placeholders(command: Command, layouts: Sequence[TrialLayout]) -> None:
     known = ", ".join(f"{{{name}}}" for name in PLACEHOLDERS)
-    for argument in command.arguments:
+    for argument in (*command.arguments, *command.constants.values()):
         for name in _PLACEHOLDER.findall(argument):
             if name not in PLACEHOLDERS:
                 close = difflib.get_close_matches(name.lower(), PLACEHOLDERS, 1, 0.5)
@@ -89,32 +101,26 @@ def _check_placeholders(command: Command, layouts: Sequence[TrialLayout]) -> Non
                 raise CheckError(f"{{{name}}} is an unknown placeholder.{hint} Known: {known}.")
     seen: dict[tuple[object, ...], TrialLayout] = {}
     for layout in layouts:
-        other = seen.setdefault((layout.processes, *command.argv(layout)), layout)
+        given = (*command.argv(layout), *command.constants_for(layout).values())
+        other = seen.setdefault((layout.processes, *given), layout)
         if other != layout:
             raise CheckError(
                 f"{other} and {layout} would run the very same command, because it has no "
                 "placeholder that tells them apart. Pass the layout to the script's own options, "
-                "as in: train.py --batch-size {micro_batch} --accum {accumulation}"
+                "as in: train.py --batch-size {micro_batch} --accum {accumulation}. If the layout "
+                "is a constant in the file, use --set NAME={micro_batch}."
             )
 
 
-def count_gpus(command: Command) -> int:
-    """The GPUs that the script's own torch can use."""
+def visible_gpus(command: Command) -> list[str]:
+    """The GPUs that the script's own torch can use, as CUDA_VISIBLE_DEVICES names them."""
     if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
-        return 0  # Asking torch costs seconds.
+        return []  # Asking torch costs seconds.
     question = [command.python[0], "-c", "import torch; print(torch.cuda.device_count())"]
     try:
         answer = subprocess.run(question, capture_output=True, text=True, timeout=120, check=True)
-        return int(answer.stdout.split()[-1])
+        count = int(answer.stdout.split()[-1])
     except (subprocess.SubprocessError, ValueError, IndexError):
-        return 0  # The first run will show what is wrong with torch.
-
-
-def require_gpus(layouts: Sequence[TrialLayout], gpus: int) -> None:
-    widest = max(layouts, key=lambda layout: layout.processes)
-    if 0 < gpus < widest.processes:
-        raise CheckError(
-            f"{widest} needs {widest.processes} processes but this machine has {gpus} GPU(s), and "
-            "processes cannot share one. Use fewer processes, or check on the CPU: "
-            "CUDA_VISIBLE_DEVICES= samestep check ..."
-        )
+        return []  # The first run will show what is wrong with torch.
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(number) for number in range(count)]

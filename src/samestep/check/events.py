@@ -31,6 +31,11 @@ class Settings:
     accumulation: int
     target: str
     supervisor: int
+    cwd: str
+    on_cpu: bool = True
+    """Whether the CPU and gloo stand in for CUDA and NCCL."""
+    offers_gpus: bool = True
+    """Whether the script's own code is then told that it has a GPU for each process."""
     controls: bool = True
     reference: bool = False
     restore: bool = True
@@ -65,6 +70,14 @@ class Sweep(Event):
     batches: int | None
     drawn: int | None
     """How many samples the sampler offers, before `drop_last`."""
+    built: str | None = None
+    """The line that made the loader."""
+    sharded_at: str | None = None
+    """The line that made its DistributedSampler, if it has one."""
+    drops: bool = False
+    iterable: bool = False
+    yields_at: str | None = None
+    """The `__iter__` of an iterable dataset, if the user wrote it."""
 
 
 @dataclass(eq=False)
@@ -84,6 +97,9 @@ class Delivery(Event):
     """Fingerprints of the random generators that loading it used."""
     shuffled: bool = False
     """Whether the dataset shuffled something to make it, as a stream does when it starts."""
+    generated: bool = False
+    """Whether arrays of random numbers went into it."""
+    drew_at: str | None = None
 
 
 @dataclass(eq=False)
@@ -98,12 +114,24 @@ class Shuffle(Event):
 
 
 @dataclass(eq=False)
+class Permutation(Event):
+    """Something was shuffled before training began, as data is before it is split."""
+
+    where: str | None
+    size: int
+    state: str
+    """A fingerprint of the generator beforehand."""
+
+
+@dataclass(eq=False)
 class Draw(Event):
-    """Noise was drawn for the rows of a training batch."""
+    """Random numbers were drawn for the rows of a training batch."""
 
     kind: str
+    """`dropout`, `noise`, or `samples` where no DataLoader supplies them."""
     state: str
     where: str | None
+    seeded_at: str | None = None
 
 
 @dataclass(eq=False)
@@ -115,6 +143,7 @@ class Inference(Event):
     where: str | None
     trained: bool = True
     """Whether an optimizer holds the model, as it does not a teacher or an average."""
+    guard: str | None = None
 
 
 @dataclass(eq=False)
@@ -131,6 +160,33 @@ class Term(Event):
     """The gradient that reached it."""
     gradients: dict[str, Sketch]
     """Its share of the micro-batch's gradient, where the loss could be taken apart."""
+
+
+@dataclass(eq=False)
+class Statistic(Event):
+    """A mean or a spread over rows went into the loss of the micro-batch in progress."""
+
+    where: str | None
+    rows: int
+    in_model: bool
+    differentiable: bool
+
+
+@dataclass(eq=False)
+class Moved(Event):
+    """Some state changed between two micro-batches of one update."""
+
+    kind: str
+    """`weights`, `average` or `buffer`."""
+    name: str
+    where: str | None
+
+
+@dataclass(eq=False)
+class Buffers(Event):
+    """The size of each saved buffer as an update begins."""
+
+    sizes: dict[str, float]
 
 
 @dataclass(eq=False)
@@ -159,6 +215,12 @@ class Backward(Event):
     communicates: bool
     abandoned: int = 0
     """How many forward passes before its own never had a backward pass."""
+    called_at: str | None = None
+    """The line that called the model."""
+    scaled_at: list[tuple[str, float]] = field(default_factory=list)
+    """The user's lines that multiplied or divided the loss by a number, with the factor."""
+    attends_at: str | None = None
+    """Where samples that share one row see each other, if they do."""
 
 
 @dataclass(eq=False)
@@ -203,6 +265,11 @@ class Update(Event):
     ticks: int
     layers: list[tuple[str, int]]
     """Each parameter's name and its length in a sketch; only in the first update."""
+    guard: str | None = None
+    """The line whose test of a remainder let this happen, here and in other events."""
+    rate_set_at: str | None = None
+    """The line that last wrote a learning rate, or that stepped the scheduler which did."""
+    by_scheduler: bool = False
 
 
 @dataclass(eq=False)
@@ -219,16 +286,20 @@ class Log(Event):
     x: float | None
     sink: str
     where: dict[str, str | None]
+    guard: str | None = None
 
 
 @dataclass(eq=False)
 class Printed(Event):
     text: str
+    where: str | None = None
+    after_evaluation: bool = True
 
 
 @dataclass(eq=False)
 class Saved(Event):
     where: str | None
+    guard: str | None = None
 
 
 @dataclass(eq=False)
@@ -236,6 +307,8 @@ class End(Event):
     how: str
     """`stopped` at the step limit, `leaving` the process group, `exit`, or `error`."""
     detail: str = ""
+    after_loop: bool = False
+    """Whether an error came from where no further update could have followed."""
 
 
 _KINDS: dict[str, type[Event]] = {kind.__name__: kind for kind in Event.__subclasses__()}
@@ -249,7 +322,7 @@ def encode(event: Event) -> bytes:
     return len(body).to_bytes(8, "little") + body
 
 
-def _decode(body: bytes) -> Event:
+def decode(body: bytes) -> Event:
     fields: dict[str, Any]
     name, fields = pickle.loads(body)
     if name == "Backward":
@@ -277,11 +350,15 @@ class Reader:
                     body = file.read(size)
                     if len(body) < size:
                         break
-                    self.by_process.setdefault(path, []).append(_decode(body))
+                    self.by_process.setdefault(path, []).append(decode(body))
                     offset += 8 + size
                     count += 1
             self._offsets[path] = offset
         return count
+
+    def has_fact(self, name: str) -> bool:
+        events = (event for events in self.by_process.values() for event in events)
+        return any(isinstance(event, Fact) and event.name == name for event in events)
 
     def ranks(self) -> list[list[Event]]:
         """The events of each process that took part in training, in rank order."""

@@ -2,14 +2,13 @@
 
 import os
 import shlex
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .command import Command, count_gpus, parse_command, require_gpus
+from .command import parse_command, visible_gpus
 from .compare.epochs import find_epochs
 from .compare.feed import Feed, needs_feeding, plan_feed
 from .compare.study import Trial
@@ -18,9 +17,12 @@ from .diagnose.conclude import conclude
 from .errors import CheckError
 from .events import Settings, Update
 from .findings import CAUSES, TIMEOUT, CheckResult
-from .launch import Recording, record
+from .launch import Launcher
 from .layouts import TrialLayout
 from .outcomes import alone_error, needs_torchrun, require_usable, stayed_alone
+from .recording import Recording
+from .report.source import quote_lines
+from .sandbox.choose import choose_sandbox, remove_scratch
 
 Progress = Callable[[str, int], None]
 """Told what is running, and how many updates it has made."""
@@ -28,62 +30,84 @@ Progress = Callable[[str, int], None]
 
 @dataclass
 class Experiment:
-    command: Command
-    cwd: Path
+    launcher: Launcher
     scratch: Path
     steps: int | None = None
-    timeout: float = TIMEOUT
     progress: Progress = lambda *_: None
-    _torchrun: bool = False
-    _as_launcher: bool = False
+    _start: str | None = None
+    """`torchrun` or `plain`, once the script is known to need that on every layout."""
+    _as_fabric_run: bool = False
+    _offers_gpus: bool = True
+    _needed: int | None = None
     _runs: int = 0
     _feeds: dict[TrialLayout, dict[str, Any]] = field(default_factory=dict)
 
     def run(self, layout: TrialLayout, label: str = "", **options: Any) -> Recording:
+        """Record a layout, started in whichever way the script turns out to need."""
+        torchrun = self._start == "torchrun" or (self._start is None and layout.processes > 1)
+        recording = self._record(layout, f"{layout} {label}".strip(), torchrun, options)
+        if self._start is None and ("spawned" in recording.facts or needs_torchrun(recording)):
+            self._start = "plain" if "spawned" in recording.facts else "torchrun"
+            if torchrun != (self._start == "torchrun"):
+                return self.run(layout, label, **options)
+        if framework := stayed_alone(recording):
+            if self._as_fabric_run or framework != "fabric":
+                raise alone_error(recording)
+            self._as_fabric_run = True
+            try:
+                return self.run(layout, label, **options)
+            except CheckError:
+                raise alone_error(recording) from None
+        try:
+            require_usable(recording, self.launcher.timeout, self._needed)
+        except CheckError as error:
+            untrained = recording.ending == "failed" and not any(recording.count(Update))
+            if not (options.get("reference") and untrained and "offered-gpus" in recording.facts):
+                raise
+            # The script may have chosen something that only a real GPU can do.
+            self._offers_gpus = False
+            try:
+                return self.run(layout, "with no GPU on offer", **options)
+            except CheckError:
+                raise error from None
+        return recording
+
+    def _record(
+        self, layout: TrialLayout, name: str, torchrun: bool, options: dict[str, Any]
+    ) -> Recording:
         self._runs += 1
         directory, store = self.scratch / str(self._runs), self.scratch / "store"
+        if options.get("reference"):
+            remove_scratch(store)  # An earlier attempt may have left draws there.
         store.mkdir(exist_ok=True)
         settings = Settings(
             store=str(store),
             processes=layout.processes,
             micro_batch=layout.micro_batch,
             accumulation=layout.accumulation,
-            target=self.command.target[-1],
+            target=self.launcher.command.target[-1],
             supervisor=os.getpid(),
+            cwd=str(self.launcher.cwd),
+            on_cpu=not self.launcher.gpus,
+            offers_gpus=self._offers_gpus,
             steps=self.steps,
             **options,
         )
-        name = f"{layout} {label}".strip()
         self.progress(name, 0)
-        torchrun = self._torchrun or layout.processes > 1
-        recording = record(
-            self.command,
+        recording = self.launcher.record(
             layout,
             settings,
             directory,
-            cwd=self.cwd,
-            timeout=self.timeout,
             torchrun=torchrun,
-            as_launcher=self._as_launcher,
+            as_fabric_run=self._as_fabric_run,
             progress=lambda updates: self.progress(name, updates),
         )
-        shutil.rmtree(directory, ignore_errors=True)
-        if not torchrun and needs_torchrun(recording):
-            self._torchrun = True
-            return self.run(layout, label, **options)
-        if framework := stayed_alone(recording):
-            if self._as_launcher or framework == "lightning":
-                raise alone_error(layout, framework)
-            self._as_launcher = True
-            try:
-                return self.run(layout, label, **options)
-            except CheckError:
-                raise alone_error(layout, framework) from None
-        require_usable(recording, self.timeout)
+        remove_scratch(directory)
         return recording
 
     def trials(self, layouts: Sequence[TrialLayout]) -> list[Trial]:
         reference = self.run(layouts[0], reference=True)
+        self._needed = min(reference.count(Update))
         if reference.ending == "stopped":
             self.steps = max(e.number for e in reference.ranks[0] if isinstance(e, Update))
         elif self.steps is None:
@@ -136,12 +160,16 @@ def check(
     accept: Collection[str] = (),
     timeout: float = TIMEOUT,
     cwd: Path | None = None,
+    constants: Sequence[str] = (),
+    network: bool = False,
+    announce: Callable[[str], None] = lambda _: None,
     progress: Progress = lambda *_: None,
     growth: bool = True,
 ) -> CheckResult:
     """Run a script under each layout and name what differs. The first is the reference.
 
-    With `growth`, a script with no fault is run once more, to see how fast rounding grows.
+    `announce` is told what trials can touch, before the first. With `growth`, a script with no
+    fault is run once more, to see how fast rounding grows.
     """
     if os.name != "posix":
         raise CheckError("The check runs on Linux and macOS. On Windows, use WSL.")
@@ -150,15 +178,23 @@ def check(
     if (steps is not None and steps < 1) or not timeout > 0:
         raise CheckError("The number of steps and the timeout must be above zero.")
     cwd = (cwd or Path.cwd()).resolve()
-    command = parse_command(words, layouts, cwd)
-    if any(layout.processes > 1 for layout in layouts):
-        require_gpus(layouts, count_gpus(command))
-    with tempfile.TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True) as scratch:
-        experiment = Experiment(command, cwd, Path(scratch).resolve(), steps, timeout, progress)
+    command = parse_command(words, layouts, cwd, constants)
+    gpus = visible_gpus(command)
+    if len(gpus) < max(layout.processes for layout in layouts):
+        gpus = []  # All on the CPU, since another device would compute other numbers.
+    scratch = Path(tempfile.mkdtemp(prefix="samestep-")).resolve()
+    try:
+        sandbox = choose_sandbox(scratch, cwd, network)
+        announce(sandbox.notice)
+        launcher = Launcher(command, cwd, sandbox, timeout, gpus)
+        experiment = Experiment(launcher, scratch, steps, progress)
         trials = experiment.trials(layouts)
         result = conclude(trials, shlex.join(words), accept)
         rounding = [f.layout for f in result.findings if f.cause == "rounding"]
         if growth and rounding and all(f.severity == "note" for f in result.findings):
             experiment.run_free(trials[result.layouts.index(rounding[0])])
             result = conclude(trials, shlex.join(words), accept)
+    finally:
+        remove_scratch(scratch)
+    quote_lines(result, [cwd, (cwd / command.target[-1]).parent])
     return result

@@ -14,10 +14,6 @@ from samestep.check.findings import CAUSES, TIMEOUT, CheckResult
 from samestep.check.layouts import TrialLayout, parse_layouts, telling_layouts
 
 _FILE = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
-_NOTICE = (
-    "Trial runs leave your files as they are and keep trackers offline. Not shielded: uploads, "
-    "caches, and files that compiled code or other programs write."
-)
 
 
 class _Failure(click.ClickException):
@@ -50,6 +46,14 @@ class _Command(click.Command):
     help="Stop each run after N updates.  [default: into the second epoch, if that is near]",
 )
 @click.option(
+    "--set",
+    "constants",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Give a constant of the script this value, placeholders filled in. May be repeated.",
+)
+@click.option("--network", is_flag=True, help="Let the trials open connections of their own.")
+@click.option(
     "--accept",
     type=click.Choice(CAUSES),
     multiple=True,
@@ -71,6 +75,8 @@ def check(
     layouts: str | None,
     batch_size: int | None,
     steps: int | None,
+    constants: tuple[str, ...],
+    network: bool,
     accept: tuple[str, ...],
     timeout: float,
     json_path: Path | None,
@@ -87,19 +93,28 @@ def check(
     exit status is 0 for no fault, 1 for a fault, and 2 if the check could not be made.
     """
     from samestep.check import experiment
+    from samestep.check.report.terminal import without_controls
 
     try:
         chosen = _choose_layouts(layouts, batch_size)
         for path in filter(None, (json_path, report)):
             if not os.access(path.absolute().parent, os.W_OK):
                 raise CheckError(f"Cannot write {path}: its folder is missing or read-only.")
-        with _interruptible(), _progress() as progress:
+        with _interruptible(), _progress() as (announce, progress):
             result = experiment.check(
-                command, chosen, steps=steps, accept=accept, timeout=timeout, progress=progress
+                command,
+                chosen,
+                steps=steps,
+                accept=accept,
+                timeout=timeout,
+                constants=constants,
+                network=network,
+                announce=announce,
+                progress=progress,
             )
         _deliver(result, json_path, report)
     except (CheckError, OSError) as error:
-        raise _Failure(str(error)) from None
+        raise _Failure(without_controls(str(error))) from None
     except KeyboardInterrupt:
         raise _Failure("Interrupted. The trial runs have been ended.") from None
     except Exception:
@@ -132,7 +147,7 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str, int], None]]:
+def _progress() -> Iterator[tuple[Callable[[str], None], Callable[[str, int], None]]]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -145,14 +160,12 @@ def _progress() -> Iterator[Callable[[str, int], None]]:
         task = bar.add_task("Starting")
 
         def update(name: str, updates: int) -> None:
-            if not started:
-                console.print(_NOTICE, style="dim")
             if name not in started and not console.is_terminal:
                 console.print(f"Running {name}")
             started.add(name)
             bar.update(task, description=f"Running {name}: {updates} updates")
 
-        yield update
+        yield lambda notice: console.print(notice, style="dim"), update
 
 
 def _deliver(result: CheckResult, json_path: Path | None, report: Path | None) -> None:

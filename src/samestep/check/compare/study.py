@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..launch import Recording
+from ..recording import Recording
 from ..layouts import TrialLayout
 from .epochs import Epoch, find_epochs
 from .evaluations import Evaluation, find_evaluations

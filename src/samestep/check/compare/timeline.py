@@ -19,7 +19,7 @@ from ..events import (
     Sweep,
     Update,
 )
-from ..launch import Recording
+from ..recording import Recording
 
 E = TypeVar("E", bound=Event)
 

@@ -19,6 +19,8 @@ from .loaders import Loaders
 from .noise import Noise
 from .patching import Call, argument, wrap
 from .sketch import tensors_in
+from .state import State
+from .statistics import Statistics
 from .terms import Reduction, find_reductions, tag_reductions
 from .updates import Optimizers, RecordedGroup
 
@@ -35,6 +37,7 @@ class _Answers:
     shares: dict[int, dict[str, Sketch]] = field(default_factory=dict)
     mixes: bool | None = None
     couples: bool | None = None
+    attends: bool = False
 
 
 class Backwards:
@@ -45,9 +48,12 @@ class Backwards:
         forwards: Forwards,
         optimizers: Optimizers,
         noise: Noise,
+        statistics: Statistics,
+        state: State,
     ) -> None:
         self._journal, self._loaders, self._forwards = journal, loaders, forwards
         self._optimizers, self._noise = optimizers, noise
+        self._statistics, self._state = statistics, state
         self._serial = 0
         self._collectives = 0
         forwards.on_first_forward.append(self._count_collectives)
@@ -78,9 +84,12 @@ class Backwards:
 
     def _observe(self, tensors: Any, run: Call) -> None:
         self._optimizers.before_backward()
+        self._state.before_backward()
         roots = list(tensors_in(tensors))
         loss = roots[0] if len(roots) == 1 and roots[0].numel() == 1 else None
-        reductions = find_reductions(loss) if loss is not None else []
+        reductions, scalings = find_reductions(loss) if loss is not None else ([], [])
+        nodes = probes.walk(root.grad_fn for root in roots)
+        self._statistics.note(nodes, (reduction.edge.node for reduction in reductions))
         communicates = self._journal.collectives != self._collectives
         noisy = self._noise.was_noisy()
         answers = self._probe(loss, reductions) if loss is not None else _Answers()
@@ -96,6 +105,7 @@ class Backwards:
         passes = self._forwards.take()
         batches = self._loaders.consume([b for forward in passes for b in forward.batches])
         entries = _entries(passes)
+        called_at = entries[0].where if entries else None
         event = Backward(
             serial=self._serial,
             where=self._journal.line(),
@@ -115,9 +125,13 @@ class Backwards:
             couples=answers.couples,
             communicates=communicates,
             abandoned=self._forwards.abandoned,
+            called_at=called_at,
+            scaled_at=scalings,
+            attends_at=(self._forwards.attention_at or called_at) if answers.attends else None,
         )
         self._journal.emit(event)
         self._noise.next_micro_batch()
+        self._state.after_backward()
 
     @contextlib.contextmanager
     def _listening(self, reductions: list[Reduction]) -> Iterator[dict[str, Sketch]]:
@@ -173,6 +187,9 @@ class Backwards:
                 if activations is not None:
                     edge = get_gradient_edge(loss)
                     answers.nudged = probes.gradient_of([edge], [_NUDGE], groups)
+                    answers.attends = probes.crosses_samples(
+                        loss, activations, self._noise.samples()
+                    )
                     answers.mixes, answers.couples = probes.dependence(
                         loss, activations, self._noise.rows()
                     )

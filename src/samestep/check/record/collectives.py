@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..events import Collective, End
 from .journal import Journal
+from .marks import unmark
 from .patching import Call, wrap
 from .updates import Optimizers
 
@@ -26,7 +27,12 @@ def watch_collectives(journal: Journal, optimizers: Optimizers) -> None:
         dense = isinstance(first, torch.Tensor) and first.layout == torch.strided
         journal.collectives += 1
         size = first.nbytes if dense and "to_all" not in name else None
-        journal.emit(Collective(name, journal.line(), on_weights, size))
+        if isinstance(first, torch.Tensor):
+            unmark(first)  # A statistic that is pooled over the ranks is no longer one rank's.
+        groups = [a for a in (*args, *kwargs.values()) if isinstance(a, dist.ProcessGroup)]
+        # Ranks in different groups rightly make different calls.
+        if on_weights or not groups or groups[0].size() == dist.get_world_size():
+            journal.emit(Collective(name, journal.line(), on_weights, size))
         return original(*args, **kwargs)
 
     def wrapped(original: Call, model: Any, *args: Any, **kwargs: Any) -> None:

@@ -32,6 +32,7 @@ class Forward:
     reached: bool = False
     outputs: list[float] = field(default_factory=list)
     weightless: int = 0
+    where: str | None = None
 
 
 @dataclass
@@ -55,7 +56,8 @@ class Forwards:
         self._trained: set[int] = set()
         self._layer: Any = None
         self._last_output: torch.Tensor | None = None
-        self.depth = self.abandoned = 0
+        self.depth = self.abandoned = self.backwards = 0
+        self.attention_at: str | None = None
         self.in_backward = False
         self.recent: list[Forward] = []
         self.activations: list[Activation] | None = [] if journal.settings.controls else None
@@ -67,18 +69,14 @@ class Forwards:
         wrap(_BatchNorm, "__init__", self._build)
         wrap(nn.functional, "batch_norm", self._batch_norm)
         wrap(nn.DataParallel, "__init__", self._data_parallel)
-        for name in ("mean", "std", "var"):
-            wrap(torch, name, self._statistic)
-            wrap(torch.Tensor, name, self._statistic)
+        for name in ("scaled_dot_product_attention", "multi_head_attention_forward", "softmax"):
+            wrap(nn.functional, name, self._attend)
+        wrap(torch, "softmax", self._attend)
+        wrap(torch.Tensor, "softmax", self._attend)
 
-    def _statistic(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        """Note a statistic across the rows of data, which no gradient would reveal."""
-        source, dims = argument(args, kwargs, 0, "input"), argument(args, kwargs, 1, "dim")
-        if self._optimizers.exist and not self.evaluating and getattr(source, "ndim", 0) > 1:
-            across = dims == 0 or (isinstance(dims, list | tuple) and 0 in dims)
-            across |= dims is None and original.__name__ != "mean"
-            if across and len(source) == self._journal.settings.micro_batch:
-                self._journal.fact("batch-statistic")
+    def _attend(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        if self.depth and self.attention_at is None:
+            self.attention_at = self._journal.line()
         return original(*args, **kwargs)
 
     def _register(self, original: Call, *args: Any, **kwargs: Any) -> None:
@@ -136,7 +134,7 @@ class Forwards:
         inputs = [t for t in inputs if t.dim() and t.layout == torch.strided and not t.is_nested]
         forward = Forward(id(module), self._loaders.trace(inputs), [], (), entry=False)
         if inputs and inputs[0].grad_fn is None and inputs[0].numel():
-            forward.entry = True
+            forward.entry, forward.where = True, self._journal.line()
             forward.rows, forward.shape = self._rows(module, inputs)
         if not torch.is_grad_enabled():
             forward.module = 0
@@ -191,8 +189,8 @@ class Forwards:
             trained = self._optimizers.holds(module)
             self.evaluating |= self._loaders.mark_evaluated(trained)
             if self.evaluating and forward.entry:
-                where = self._journal.line()
-                self._journal.emit(Inference(forward.rows, self.noisy_inference, where, trained))
+                noisy, guard = self.noisy_inference, self._journal.guard()
+                self._journal.emit(Inference(forward.rows, noisy, forward.where, trained, guard))
                 self.noisy_inference = False
         if torch.is_grad_enabled():
             self._await_backward(forward, output, last)
@@ -216,6 +214,7 @@ class Forwards:
 
     def take(self) -> list[Forward]:
         """The forward passes of the micro-batch whose backward pass has just run."""
+        self.backwards += 1
         reached = [forward for forward in self.recent if forward.reached]
         if not any(forward.entry or forward.batches for forward in reached):
             # Reentrant checkpointing runs the first module with no gradient.

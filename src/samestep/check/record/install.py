@@ -1,35 +1,50 @@
 """Put the observer in place, without importing anything before the script does."""
 
-import atexit
+import gc
 import os
 import pickle
 import random
-import sys
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
-from .patching import when_imported
+from .network import keep_trackers_offline, refuse_connections
+from .patching import unobserved, when_imported, wrap
+from .ranks import child_number, number_children
 
 SEED = 0x5A3E57E9
+# These run the model on stand-ins for tensors, or record every operation, the observer's too.
+_TRACERS = {
+    "torch.jit": ("trace", "trace_module", "_get_trace_graph"),
+    "torch.export": ("export", "export_for_training", "draft_export", "save", "load"),
+    "torch.onnx": ("export",),
+    "torch.fx": ("symbolic_trace",),
+    "torch.utils.tensorboard._pytorch_graph": ("graph",),
+}
 
 
 def install(directory: str) -> None:
-    from .shield import Shield
-
-    fields = pickle.loads(Path(directory, "settings").read_bytes())
+    fields, protection = pickle.loads(Path(directory, "settings").read_bytes())
     threading.Thread(target=_follow, args=(fields["supervisor"],), daemon=True).start()
-    shield = Shield(Path(directory))
-    shield.install()
+    if protection["network"] != "open":
+        refuse_connections(Path(directory), protection["ports"], protection["network"] == "closed")
+    keep_trackers_offline()
+    if protection["unshielded"] is not None:
+        from ..sandbox.mirror import Mirror
+        from .shield import Shield
+
+        Shield(Mirror(f"{directory}/root", protection["unshielded"])).install()
     # Each rank has its own seed, as it would unseeded: equal ones would look like shared noise.
-    seed = SEED + int(os.environ.get("RANK", "0")) if fields["controls"] else None
+    seed = SEED + child_number() if fields["controls"] else None
+    number_children()
     if seed is not None:
         random.seed(seed)
         when_imported("numpy.random", lambda module: module.seed(seed))
-    when_imported("torch", lambda _: _observe_torch(Path(directory), fields, seed))
-    shield.cover_native_writers()
+    # Collections take a fifth of the time to import torch, and find nothing.
+    threshold = gc.get_threshold()
+    gc.set_threshold(100_000)
+    when_imported("torch", lambda _: _observe_torch(Path(directory), fields, seed, threshold))
 
 
 def _follow(supervisor: int) -> None:
@@ -42,33 +57,58 @@ def _follow(supervisor: int) -> None:
         os._exit(1)
 
 
-def _observe_torch(directory: Path, fields: dict[str, Any], seed: int | None) -> None:
+def _observe_torch(
+    directory: Path, fields: dict[str, Any], seed: int | None, threshold: tuple[int, int, int]
+) -> None:
     import torch
+    from torch.utils._device import _device_constructors
 
-    from ..events import End, Settings
+    from ..events import Settings
     from .backward import Backwards
     from .collectives import watch_collectives
+    from .cuda_on_cpu import run_cuda_on_cpu
+    from .endings import watch_endings
     from .forwards import Forwards
     from .journal import Journal
     from .loaders import Loaders
     from .noise import Noise
     from .outputs import Outputs
+    from .ranks import watch_spawning
+    from .shuffles import Shuffles
+    from .state import State
+    from .statistics import Statistics
     from .updates import Optimizers
 
+    # `with torch.device(...)` knows these functions by identity, and looks them up only once.
+    _device_constructors()
     if seed is not None:
         torch.manual_seed(seed)
     journal = Journal(directory, Settings(**fields))
     loaders = Loaders(journal)
     optimizers = Optimizers(journal, loaders)
+    optimizers.on_created.append(lambda: gc.set_threshold(*threshold))
     forwards = Forwards(journal, loaders, optimizers, seed)
     noise = Noise(journal, loaders, forwards, optimizers)
-    Backwards(journal, loaders, forwards, optimizers, noise)
-    Outputs(journal, forwards)
+    Shuffles(journal, loaders, forwards, optimizers)
+    statistics = Statistics(journal, loaders, forwards, optimizers)
+    state = State(journal, forwards, optimizers)
+    Backwards(journal, loaders, forwards, optimizers, noise, statistics, state)
+    Outputs(journal, forwards, optimizers)
     watch_collectives(journal, optimizers)
+    watch_spawning(journal)
+    watch_endings(journal)
+    if journal.settings.on_cpu:
+        run_cuda_on_cpu(journal)
 
-    def on_error(*error: Any) -> None:
-        journal.emit(End("error", "".join(traceback.format_exception(*error))))
-        previous(*error)
+    def compiling(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if journal.caller():
+            journal.fact("compiled")
+        return original(*args, **kwargs)
 
-    previous, sys.excepthook = sys.excepthook, on_error
-    atexit.register(lambda: journal.emit(End("exit")))
+    def pause_in(module: Any) -> None:
+        for name in _TRACERS[module.__name__]:
+            wrap(module, name, unobserved)
+
+    wrap(torch, "compile", compiling)
+    for tracer in _TRACERS:
+        when_imported(tracer, pause_in)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 
 from ..events import EVENTS_CAP, Event, Fact, Settings, encode
+from .flow import Place, remainder_test
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SAMESTEP = str(Path(__file__).parents[2]) + os.sep
@@ -36,6 +37,10 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def stack() -> list[Place]:
+    return [(frame.f_code, frame.f_lasti) for frame in frames()][::-1]
+
+
 def framework() -> str:
     """The outermost training framework on the stack."""
     modules = {str(frame.f_globals.get("__name__")) + "." for frame in frames()}
@@ -51,12 +56,14 @@ class Journal:
         self.settings = settings
         self.store = Path(settings.store)
         self.collectives = 0
-        self._cwd = os.getcwd()
+        self._cwd = settings.cwd
+        self.last_update: list[Place] = []
         self._files: dict[int, int] = {}
         self._said: set[tuple[str, str]] = set()
         self._written = 0
         self._rank: int | None = None
         self._shown = functools.cache(self._show)
+        os.register_at_fork(after_in_child=self._said.clear)  # A forked rank has its own file.
 
     @property
     def rank(self) -> int:
@@ -90,17 +97,41 @@ class Journal:
                 return f"{shown}:{frame.f_lineno}"
         return None
 
+    def line_of(self, function: object) -> str | None:
+        """Where a function is defined, if the user wrote it."""
+        code = getattr(function, "__code__", None)
+        shown = code and self._shown(code.co_filename)
+        return f"{shown}:{code.co_firstlineno}" if code and shown else None
+
+    def caller(self) -> str | None:
+        """The line that made this very call, if the user wrote it."""
+        frame = next(f for f in frames() if not f.f_code.co_filename.startswith(_OBSERVER))
+        shown = self._shown(frame.f_code.co_filename)
+        return f"{shown}:{frame.f_lineno}" if shown else None
+
+    def guard(self) -> str | None:
+        """The user's innermost test of a remainder that led to this call."""
+        for frame in frames():
+            shown = self._shown(frame.f_code.co_filename)
+            if shown and (line := remainder_test(frame.f_code, frame.f_lasti)):
+                return f"{shown}:{line}"
+        return None
+
     def site(self) -> str:
         """The instruction that made this call, in whichever library; the same in every run."""
         for frame in frames():
             if not frame.f_code.co_filename.startswith(_OBSERVER):
-                return f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_lasti}"
+                return f"{self._real(frame.f_code.co_filename)}:{frame.f_lineno}:{frame.f_lasti}"
         return ""
+
+    def _real(self, filename: str) -> str:
+        """The user's own name for a file in the scratch copy."""
+        return filename.removeprefix(f"{self.directory}/root")
 
     def _show(self, filename: str) -> str | None:
         if filename.startswith(("<", _OBSERVER)):
             return None
-        path = os.path.join(self._cwd, filename)
+        path = os.path.join(self._cwd, self._real(filename))
         installed = "site-packages" in path or "dist-packages" in path
         if installed or path.startswith((_STANDARD_LIBRARY, _SAMESTEP)):
             # What `-m` names is the user's code even when it is installed.
@@ -113,4 +144,5 @@ class Journal:
             return relative
         script = os.path.dirname(os.path.join(self._cwd, self.settings.target))
         relative = os.path.relpath(path, script)
-        return path if relative.startswith(os.pardir) else relative
+        ambiguous = os.path.exists(os.path.join(self._cwd, relative))
+        return path if ambiguous or relative.startswith(os.pardir) else relative

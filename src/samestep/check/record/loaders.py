@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import _utils, dataloader, get_worker_info
+from torch.utils.data import IterableDataset, _utils, dataloader, get_worker_info
 
 from ..events import SAMPLES_CAP, Delivery, Exhausted, Sweep
 from .generators import fingerprint, generators_of, global_generators
 from .journal import Journal, digest
 from .patching import Call, wrap
+from .provenance import Provenance
 from .sketch import address, freeze, tensors_in
 
 _ENVELOPE = "__samestep_check__"
@@ -89,7 +90,9 @@ class Loaders:
         self._thread, self._lock = _Thread(), threading.Lock()
         self._serial = self._consumed_serial = self._stored = 0
         self.last: list[Batch] = []
-        self.shuffled = False
+        self.shuffled = self.generated = False
+        self.drew_at: str | None = None
+        self._provenance = Provenance(journal)
         self.after_loading: list[Call] = []
         wrap(_utils.fetch._MapDatasetFetcher, "fetch", self._fetch)
         wrap(_utils.fetch._IterableDatasetFetcher, "fetch", self._fetch)
@@ -154,8 +157,10 @@ class Loaders:
             "draws": draws if isinstance(fetcher, _utils.fetch._MapDatasetFetcher) else [],
             "worker": worker.id if worker else None,
             "shuffled": self.shuffled,
+            "generated": self.generated,
+            "drew_at": self.drew_at,
         }
-        self.shuffled = False
+        self.shuffled, self.generated, self.drew_at = False, False, None
         if worker:
             return {_ENVELOPE: pickle.dumps(notes), "batch": batch}
         self._thread.fetched = notes
@@ -189,7 +194,10 @@ class Loaders:
         sampler = getattr(loader.batch_sampler, "sampler", None)
         sizes = _length(loader.dataset), _length(loader.batch_sampler), _length(sampler)
         stream.batches = sizes[1] or _length(loader)
-        self._journal.emit(Sweep(stream.name, stream.sweep, where, *sizes))
+        sweep = Sweep(stream.name, stream.sweep, where, *sizes)
+        sweep.built, sweep.sharded_at, sweep.yields_at = self._provenance.lines(loader)
+        sweep.iterable, sweep.drops = isinstance(loader.dataset, IterableDataset), loader.drop_last
+        self._journal.emit(sweep)
         with self._loading():
             iterator = original(loader)
         iterator.samestep_stream = stream
@@ -299,6 +307,10 @@ class Loaders:
         """How many updates an epoch takes, when asked at the first one."""
         stream = self.last[0].stream if self.last else None
         return -(-stream.batches // stream.consumed) if stream and stream.batches else None
+
+    def epochs_done(self) -> int:
+        stream = self.last[0].stream if self.last else None
+        return stream.consumed // stream.batches if stream and stream.batches else 0
 
     def _store(self, batch: Batch) -> None:
         room = SAMPLES_CAP // self._journal.settings.processes

@@ -8,7 +8,6 @@ import functools
 import math
 import random
 from collections import Counter
-from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.data import get_worker_info
 
-from ..events import Draw, Shuffle
+from ..events import Draw
 from .forwards import Forwards
 from .generators import default_generator, fingerprint, global_generators
 from .journal import Journal
@@ -33,6 +32,7 @@ _DRAWS = "rand randn randint rand_like randn_like randint_like bernoulli normal 
 _NUMPY = "rand randn randint integers choice random uniform normal standard_normal binomial beta"
 _PYTHON = "random uniform gauss randint randrange choice"
 _METHODS = "uniform_ normal_ bernoulli_ exponential_ random_ bernoulli multinomial"
+_LIBRARIES = (torch, np.random, random, torch)
 
 
 class Noise:
@@ -62,23 +62,25 @@ class Noise:
         self._watch_numpy()
         for name in _PYTHON.split():
             wrap(random, name, self._python)
-        wrap(torch, "randperm", self._shuffle)
-        wrap(random, "shuffle", self._shuffle)
-        wrap(random.Random, "shuffle", self._shuffle)
-        wrap(random, "sample", self._sample)
-        wrap(random.Random, "sample", self._sample)
+        self._seeded_at: dict[int, str | None] = {}
+        for owner, name, generator in (
+            (torch, "manual_seed", torch),
+            (torch.random, "manual_seed", torch),
+            (np.random, "seed", np.random),
+            (random, "seed", random),
+        ):
+            wrap(owner, name, functools.partial(self._seeding, generator))
 
-    def _sample(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        whole = any(isinstance(given, Sized) and len(given) == len(result) for given in args)
-        return self._shuffle(lambda: result) if whole else result
-
-    def _shuffle(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        self._loaders.shuffled |= get_worker_info() is not None
-        if self._optimizers.exist and "shuffle" not in self._noted and not self._forwards.depth:
-            self._noted.add("shuffle")
-            self._journal.emit(Shuffle(self._journal.line()))
+    def _seeding(self, generator: Any, original: Call, *args: Any, **kwargs: Any) -> Any:
+        if get_worker_info() is None and (line := self._journal.line()):
+            self._seeded_at[id(generator)] = line
+            self._journal.fact("seeded", f"{generator.__name__} {line}", line)
         return original(*args, **kwargs)
+
+    def _in_dataset(self, values: int) -> None:
+        if self._loaders.loading:
+            self._loaders.generated |= values > 1 and self._loaders.collating is None
+            self._loaders.drew_at = self._loaders.drew_at or self._journal.line()
 
     def _rebase(self) -> None:
         self._states = [fingerprint(generator) for generator in global_generators()]
@@ -91,6 +93,10 @@ class Noise:
         # With no DataLoader, what was drawn so far chose the samples, and they are compared.
         if self._keys() and self._seed == torch.initial_seed():
             self._noisy |= self._moved()
+        elif self._states and "samples" not in self._noted:
+            for name, generator, old in zip(_LIBRARIES, global_generators(), self._states, strict=False):
+                if fingerprint(generator) != old:
+                    self._note("samples", old, name)
         self._rebase()
 
     def was_noisy(self) -> bool:
@@ -110,23 +116,27 @@ class Noise:
         batches = traced[-1:] or self._loaders.upcoming() or self._loaders.last
         return batches[0].keys if batches else []
 
+    def samples(self) -> int:
+        return len(self._keys())
+
     def rows(self) -> int:
         entered = [len(forward.rows) for forward in self._forwards.recent if forward.entry]
         keys = len(self._keys())
         return min(keys, entered[-1]) if keys and entered else keys or (entered or [0])[-1]
 
-    def _note(self, kind: str, state: str) -> None:
+    def _note(self, kind: str, state: str, library: Any) -> None:
+        """`library` is the module whose global generator drew, if it was one of those."""
         # samestep's audit repeats one seed on all ranks, and trains on none of it.
         modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
         is_audit = any(home.startswith("samestep.engine.audit") for home in modes)
         if not self._forwards.in_backward and torch.is_grad_enabled() and not is_audit:
             self._noted.add(kind)
-            self._journal.emit(Draw(kind, state, self._journal.line()))
+            self._journal.emit(Draw(kind, state, self._journal.line(), self._seeded_at.get(id(library))))
 
     def _note_dropout(self, inputs: Any) -> None:
         if "dropout" not in self._noted and self._optimizers.exist:
             device = next(tensors_in(inputs)).device
-            self._note("dropout", fingerprint(default_generator(device)))
+            self._note("dropout", fingerprint(default_generator(device)), torch)
 
     def _dropout(
         self,
@@ -168,12 +178,12 @@ class Noise:
         for owner in (np.random, watched, legacy):
             for name in _NUMPY.split():
                 wrap(owner, name, self._numpy)
-            for name in ("shuffle", "permutation"):
-                wrap(owner, name, self._shuffle)
 
     def _numpy(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         if self._in_numpy or not self._in_training():
-            return original(*args, **kwargs)
+            drawn = original(*args, **kwargs)
+            self._in_dataset(getattr(drawn, "size", 1) if isinstance(drawn, np.ndarray) else 1)
+            return drawn
         own = bool(args) and isinstance(args[0], np.random.Generator | np.random.RandomState)
         state = fingerprint(args[0] if own else np.random)
         self._in_numpy = True  # One method may call another, as choice does.
@@ -181,17 +191,19 @@ class Noise:
             result = original(*args, **kwargs)
         finally:
             self._in_numpy = False
+        library = None if own else np.random
         if self._keys() or self._forwards.depth:
-            self._drew(np.shape(result), state)
+            self._drew(np.shape(result), state, library)
             return result
-        return self._chose(result, np.asarray(result).dtype.kind == "f", state)
+        return self._chose(result, np.asarray(result).dtype.kind == "f", state, library)
 
     def _python(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         if self._in_training() and self._keys():
-            self._drew((), fingerprint(random))
+            self._drew((), fingerprint(random), random)
+        self._in_dataset(1)
         return original(*args, **kwargs)
 
-    def _drew(self, shape: tuple[int, ...], state: str) -> None:
+    def _drew(self, shape: tuple[int, ...], state: str, library: Any) -> None:
         self._noisy = True
         rows = len(self._keys()) or self.rows() or self._journal.settings.micro_batch
         per_row, looped = shape[:1] == (rows,), False
@@ -200,13 +212,15 @@ class Noise:
             self._scalars[site] += 1
             looped = self._scalars[site] == rows > 1 and not self._forwards.depth
         if (per_row or looped) and "noise" not in self._noted:
-            self._note("noise", state)
+            self._note("noise", state, library)
 
-    def _chose(self, drawn: Any, fractional: bool, state: str) -> Any:
+    def _chose(self, drawn: Any, fractional: bool, state: str, library: Any) -> Any:
         """With no DataLoader, a draw outside the model may choose the samples, so it stays."""
         per_row = getattr(drawn, "shape", ())[:1] == (self._journal.settings.micro_batch,)
         if per_row and fractional and "noise" not in self._noted:
-            self._note("noise", state)
+            self._note("noise", state, library)
+        if "samples" not in self._noted:
+            self._note("samples", state, library)
         return self._replay.exchange(drawn)
 
     def _in_training(self) -> bool:
@@ -216,9 +230,12 @@ class Noise:
     def _draw(self, name: str, original: Call, *args: Any, **kwargs: Any) -> Any:
         collating = self._loaders.collating
         if collating is None and not self._in_training():
-            return original(*args, **kwargs)
-        source = next(tensors_in((args, kwargs)), None)
-        device = torch.device(kwargs.get("device") or getattr(source, "device", "cpu"))
+            drawn = original(*args, **kwargs)
+            self._in_dataset(drawn.numel() if self._loaders.loading else 0)
+            return drawn
+        source, named = next(tensors_in((args, kwargs)), None), kwargs.get("device")
+        device = torch.device(getattr(source, "device", "cpu") if named is None else named)
+        library = None if kwargs.get("generator") else torch
         state = fingerprint(kwargs.get("generator") or default_generator(device))
         result = original(*args, **kwargs)
         if type(result) is not torch.Tensor or not result.numel() or result.is_meta:
@@ -230,7 +247,7 @@ class Noise:
             if not keys and not inside:
                 size = self._journal.settings.micro_batch
                 if source is None or not name.endswith("_like") or not _is_batch(source, size):
-                    return self._chose(result, result.is_floating_point(), state)
+                    return self._chose(result, result.is_floating_point(), state, library)
                 if source.grad_fn is None:
                     keys, per_row = row_hashes([source]), True
             if keys and not inside and self._loaders.between_epochs:
@@ -238,7 +255,7 @@ class Noise:
             if not torch.is_grad_enabled() and self._forwards.evaluating:
                 self._forwards.noisy_inference = True
                 return result
-            self._drew(tuple(result.shape), state)
+            self._drew(tuple(result.shape), state, library)
             if not (per_row or inside or name.endswith("_like") or result.numel() == 1):
                 return result
         if not self._journal.settings.controls or (name == "random_" and not result.dim()):

@@ -1,10 +1,11 @@
-"""What a script reports: logged values, checkpoints, and text printed after an evaluation."""
+"""What a script reports: logged values, checkpoints, and printed numbers."""
 
 import builtins
 import contextlib
 import functools
 import io
 import logging
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -16,8 +17,10 @@ from .forwards import Forwards
 from .journal import Journal
 from .patching import Call, argument, when_imported, wrap
 from .sketch import tensors_in
+from .updates import Optimizers
 
 _STEP_FIELDS = ("step", "global_step", "iter", "iteration", "update")
+_MOST_LINES = 20_000
 
 
 def _numbers(values: Any, prefix: str = "") -> dict[str, float]:
@@ -33,8 +36,9 @@ def _numbers(values: Any, prefix: str = "") -> dict[str, float]:
 
 
 class Outputs:
-    def __init__(self, journal: Journal, forwards: Forwards) -> None:
-        self._journal, self._forwards = journal, forwards
+    def __init__(self, journal: Journal, forwards: Forwards, optimizers: Optimizers) -> None:
+        self._journal, self._forwards, self._optimizers = journal, forwards, optimizers
+        self._printing, self._printed = False, 0
         self._logging = False
         self._lines: dict[str, str | None] = {}
         self._rows = 0
@@ -53,8 +57,11 @@ class Outputs:
             when_imported(
                 f"{package}.core.module", lambda m: wrap(m.LightningModule, "log", self._named)
             )
+            when_imported(
+                f"{package}.trainer.trainer", lambda m: wrap(m.Trainer, "__init__", self._configure)
+            )
         when_imported("wandb.sdk.wandb_run", lambda m: self._watch(m.Run, "log", "W&B", "data"))
-        when_imported("wandb", lambda m: wrap(m, "init", _offline))
+        when_imported("tqdm.std", self._watch_progress_bars)
         when_imported("mlflow", self._watch_mlflow)
         when_imported("accelerate.accelerator", self._watch_accelerate)
         when_imported("transformers.trainer", self._watch_trainer)
@@ -85,7 +92,7 @@ class Outputs:
             key: self._lines.get(key.removesuffix("_step").removesuffix("_epoch"), line)
             for key in values
         }
-        self._journal.emit(Log(values, _numbers({"x": x}).get("x"), sink, where))
+        self._journal.emit(Log(values, _numbers({"x": x}).get("x"), sink, where, self._journal.guard()))
 
     def _watch(self, owner: Any, name: str, sink: str, keyword: str) -> None:
         self._sink(owner, name, sink, lambda get: (get(1, keyword), get(2, "step")))
@@ -144,29 +151,47 @@ class Outputs:
         # Tensors are also saved to memory, to be sent elsewhere. Lightning's checkpoints begin so.
         in_memory = isinstance(argument(args, kwargs, 1, "f"), io.BytesIO)
         if not in_memory or "lightning" in str(sys._getframe(2).f_globals.get("__name__")):
-            self._journal.emit(Saved(self._journal.line()))
+            self._journal.emit(Saved(self._journal.line(), self._journal.guard()))
         return original(*args, **kwargs)
 
-    def _print(self, original: Call, *args: Any, **kwargs: Any) -> None:
-        if self._forwards.evaluating:
-            self._journal.emit(Printed(" ".join(map(str, args))[:2000]))
+    def _configure(self, original: Call, *args: Any, **kwargs: Any) -> None:
+        self._journal.fact("configured")
         original(*args, **kwargs)
+
+    def _show(self, text: Call, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """Record a line that has a number, unless it only repeats a log or another such call."""
+        evaluating = self._forwards.evaluating
+        begun = evaluating or (self._optimizers.exist and self._journal.rank == 0)
+        if not begun or self._printing or (self._logging and not evaluating):
+            return original(*args, **kwargs)
+        self._printing = True
+        try:
+            result = original(*args, **kwargs)
+            with contextlib.suppress(TypeError, ValueError):
+                if re.search(r"\d", line := text()[:2000]) and self._printed < _MOST_LINES:
+                    self._printed += 1
+                    self._journal.emit(Printed(line, self._journal.line(), evaluating))
+            return result
+        finally:
+            self._printing = False
+
+    def _print(self, original: Call, *args: Any, **kwargs: Any) -> None:
+        self._show(lambda: " ".join(map(str, args)), original, *args, **kwargs)
 
     def _write(self, original: Call, text: str) -> Any:
         redraws = "\r" in text or "\x1b" in text  # A progress bar.
-        if self._forwards.evaluating and " " in text.strip() and not redraws:
-            self._journal.emit(Printed(text[:2000]))
-        return original(text)
+        return self._show(lambda: "" if redraws or " " not in text.strip() else text, original, text)
 
     def _handle(self, original: Call, logger: logging.Logger, record: logging.LogRecord) -> None:
-        if self._forwards.evaluating:
-            with contextlib.suppress(TypeError, ValueError):
-                self._journal.emit(Printed(record.getMessage()[:2000]))
-        original(logger, record)
+        self._show(record.getMessage, original, logger, record)
 
+    def _watch_progress_bars(self, module: Any) -> None:
+        def around(field: str, original: Call, bar: Any, /, *args: Any, **kwargs: Any) -> None:
+            def text() -> str:
+                return str(getattr(bar, field, "")) if self._journal.caller() else ""
 
-def _offline(original: Call, *args: Any, **kwargs: Any) -> Any:
-    """`mode="online"` in the script would override the environment."""
-    if kwargs.get("mode") not in (None, "disabled"):
-        kwargs["mode"] = "offline"
-    return original(*args, **kwargs)
+            self._show(text, original, bar, *args, **kwargs)
+
+        for name, field in (("set_postfix", "postfix"), ("set_description", "desc")):
+            wrap(module.tqdm, name, functools.partial(around, field))
+            wrap(module.tqdm, f"{name}_str", functools.partial(around, field))

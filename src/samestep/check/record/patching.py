@@ -5,6 +5,7 @@ import importlib.abc
 import importlib.machinery
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,15 +13,35 @@ from typing import Any
 Call = Callable[..., Any]
 
 
-def wrap(owner: Any, name: str, around: Call) -> None:
-    """Replace `owner.name` by a function that calls `around(original, *args, **kwargs)`."""
+class _Observer(threading.local):
+    paused = 0
+
+
+observer = _Observer()
+
+
+def unobserved(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+    observer.paused += 1
+    try:
+        return original(*args, **kwargs)
+    finally:
+        observer.paused -= 1
+
+
+def wrap(owner: Any, name: str, around: Call, always: bool = False) -> None:
+    """Replace `owner.name` by a function that calls `around(original, *args, **kwargs)`.
+
+    `always` is for what protects or stands in, and so must go on while the observer is paused.
+    """
     original = getattr(owner, name, None)
     if original is None:
         return
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        if always or not observer.paused:
+            return around(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     if isinstance(owner, ModuleType):
         # pickle finds a function by these two names.
@@ -60,6 +81,23 @@ def argument(
     return args[position] if position < len(args) else kwargs.get(name, default)
 
 
+def with_argument(
+    args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str, value: Any
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    if position < len(args):
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
+class _Unfinished(importlib.machinery.ModuleSpec):
+    """The spec of a module that was being imported already when a hook asked for it."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:
+            _after_import.run_hooks(self.name)
+
+
 class _AfterImport(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
         self.hooks: dict[str, list[Callable[[Any], None]]] = {}
@@ -72,20 +110,26 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            wrap(spec.loader, "exec_module", self._execute)
+            wrap(spec.loader, "exec_module", self._execute, always=True)
         return spec
 
     def _execute(self, original: Call, module: ModuleType) -> None:
         original(module)
-        for hook in self.hooks.pop(module.__name__, []):
-            hook(module)
+        self.run_hooks(module.__name__)
+
+    def run_hooks(self, name: str) -> None:
+        for hook in self.hooks.pop(name, []):
+            hook(sys.modules[name])
 
 
 _after_import = _AfterImport()
 
 
 def when_imported(name: str, hook: Callable[[Any], None]) -> None:
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is not None and getattr(spec, "_initializing", False):
+        spec.__class__ = _Unfinished  # It is the one that imports torch.
+    elif name in sys.modules:
         hook(sys.modules[name])
         return
     if _after_import not in sys.meta_path:

@@ -13,7 +13,7 @@ from .forwards import Activation
 from .updates import RecordedGroup
 
 
-def _walk(roots: Iterable[Any], stop: Any = ()) -> Iterator[Any]:
+def walk(roots: Iterable[Any], stop: Any = ()) -> Iterator[Any]:
     seen, waiting = set(), list(roots)
     while waiting:
         node = waiting.pop()
@@ -25,14 +25,14 @@ def _walk(roots: Iterable[Any], stop: Any = ()) -> Iterator[Any]:
 
 
 def _below(nodes: Iterable[Any]) -> set[Any]:
-    return set(_walk(child for node in nodes for child, _ in node.next_functions))
+    return set(walk(child for node in nodes for child, _ in node.next_functions))
 
 
 def is_repeatable(loss: torch.Tensor) -> bool:
     """Custom functions may communicate or accumulate, so a graph with one is left alone."""
     return not any(
         isinstance(node, BackwardCFunction) and type(node).__name__ != "_DDPSinkBackward"
-        for node in _walk([loss.grad_fn])
+        for node in walk([loss.grad_fn])
     )
 
 
@@ -65,18 +65,41 @@ def rounding(nudged: dict[str, Sketch], real: dict[str, Sketch], factor: float) 
     return error / size if size > 0 and np.isfinite(error) else None
 
 
+def _heads_and_stems(
+    loss: torch.Tensor, activations: Sequence[Activation]
+) -> tuple[list[Activation], list[Activation]]:
+    """The last layers before the loss, and all that lead to them."""
+    layers = {activation.edge.node: activation for activation in activations}
+    nearest = [node for node in walk([loss.grad_fn], stop=layers) if node in layers]
+    inner = _below(nearest)
+    heads = [layers[node] for node in nearest if node not in inner]
+    return heads, [layer for node, layer in layers.items() if node in inner]
+
+
 def dependence(
     loss: torch.Tensor, activations: Sequence[Activation], rows: int
 ) -> tuple[bool | None, bool | None]:
     """Whether the model mixes samples, and whether the loss does; None where it cannot be told."""
-    layers = {activation.edge.node: activation for activation in activations}
-    nearest = [node for node in _walk([loss.grad_fn], stop=layers) if node in layers]
-    inner = _below(nearest)
-    heads = [layers[node] for node in nearest if node not in inner]
+    heads, stems = _heads_and_stems(loss, activations)
     if not heads or rows < 2:
         return None, None
-    stems = [layer for node, layer in layers.items() if node in inner]
     return _mixes(heads[0], stems, rows), _couples(loss, heads, rows)
+
+
+def crosses_samples(loss: torch.Tensor, activations: Sequence[Activation], samples: int) -> bool:
+    """Whether the end of one row that holds several samples depends on its beginning."""
+    heads, stems = _heads_and_stems(loss, activations)
+    leading = heads[0].shape[:-1] if heads else ()
+    one_row = len(leading) == 1 or (len(leading) == 2 and 1 in leading)
+    stems = [stem for stem in stems if stem.shape[:-1] == leading][:4]
+    if not (one_row and stems and 1 < samples < np.prod(leading)):
+        return False
+    axis = int(np.argmax(leading))
+    poke, inputs = _poke(heads[0], axis).flip(axis), [stem.edge for stem in stems]
+    responses = torch.autograd.grad(
+        [heads[0].edge], inputs, [poke], retain_graph=True, allow_unused=True
+    )
+    return any(r is not None and bool(r.select(axis, 0).nan_to_num().any()) for r in responses)
 
 
 def _axes(shape: Sequence[int], rows: int) -> list[int]:

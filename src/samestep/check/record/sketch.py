@@ -75,7 +75,8 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
 
 def address(tensor: torch.Tensor) -> int | None:
     """Shared by a tensor and all its views."""
-    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    kind = getattr(type(tensor), "samestep_plain", type(tensor))
+    plain = kind is torch.Tensor and tensor.layout == torch.strided
     try:
         return tensor.untyped_storage().data_ptr() or None if plain else None
     except (RuntimeError, NotImplementedError):  # Inside vmap a tensor has no storage.

@@ -4,6 +4,7 @@ Whoever divided the loss, and wherever, the gradient that reaches a reduction is
 its elements really had.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from torch.nn import functional
 from .journal import Journal
 from .patching import Call, argument, wrap
 
-_TAG = "samestep"
+_TAG, _SCALED = "samestep", "samestep factor"
 _LOSSES = (
     "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits kl_div poisson_nll_loss gaussian_nll_loss ctc_loss "
@@ -61,6 +62,17 @@ def tag_reductions(journal: Journal) -> None:
         wrap(torch, name, tagger(name))
         wrap(torch.Tensor, name, tagger(name))
 
+    def scaling(power: int, original: Call, loss: torch.Tensor, factor: Any) -> Any:
+        result = original(loss, factor)
+        if type(factor) in (int, float) and factor > 0 and type(result) is torch.Tensor:
+            node = result.grad_fn if result.dim() == 0 else None
+            if node is not None and (line := journal.caller()):
+                node.metadata[_SCALED] = (line, float(factor) ** power)
+        return result
+
+    for name, power in (("truediv", -1), ("itruediv", -1), ("mul", 1), ("rmul", 1), ("imul", 1)):
+        wrap(torch.Tensor, f"__{name}__", functools.partial(scaling, power))
+
 
 def _holds_scalars(tensor: torch.Tensor) -> bool:
     stacked = tensor.grad_fn is not None and tensor.grad_fn.name().startswith("StackBackward")
@@ -85,8 +97,9 @@ def _describe(
     return "mean", source.numel()
 
 
-def find_reductions(loss: torch.Tensor) -> list[Reduction]:
-    """The scalars of which the loss is a weighted sum."""
+def find_reductions(loss: torch.Tensor) -> tuple[list[Reduction], list[tuple[str, float]]]:
+    """The scalars of which the loss is a weighted sum, and the user's lines that scaled them."""
+    scalings: list[tuple[str, float]] = []
     found: list[Reduction] = []
     seen: set[tuple[Any, int]] = set()
     waiting: list[tuple[Any, int]] = [(loss.grad_fn, loss.output_nr)]
@@ -102,10 +115,11 @@ def find_reductions(loss: torch.Tensor) -> list[Reduction]:
         elif name == "_DDPSink" and len(node.next_functions) > number:
             waiting.append(node.next_functions[number])
         elif _is_linear(name, node, inputs):
+            scalings += filter(None, [node.metadata.get(_SCALED)])
             waiting.extend(reversed(inputs))
         elif inputs:
             found.append(Reduction(GradientEdge(node, number), "other", None, None, None))
-    return found
+    return found, scalings[:16]
 
 
 def _is_linear(name: str, node: Any, inputs: list[Any]) -> bool:

@@ -17,9 +17,10 @@ from torch.optim.optimizer import (
 )
 
 from ..events import Cleared, Clip, End, Sketch, Start, Update
-from .journal import Journal, digest
+from .journal import Journal, digest, stack
 from .loaders import Loaders
 from .patching import Call, argument, wrap
+from .rates import catch_up, watch_rates
 from .sketch import Sketcher, is_sharded
 from .weights import Weights
 
@@ -37,6 +38,8 @@ class RecordedGroup:
         self.ticks = 0
         self.aligned = False
         self.started = False
+        self.rate_set_at: str | None = None
+        self.by_scheduler = False
 
     def gradient(self) -> Sketch:
         return self.sketcher.of(parameter.grad for parameter in self.parameters)
@@ -66,6 +69,13 @@ class Optimizers:
         self.by_hand: bool | None = None
         """Whether the script fills `.grad` itself, so that an empty one means nothing."""
         self._limit: int | None = None
+        self._ticking = 0
+        self.models: list[nn.Module] = []
+        self.on_created: list[Call] = []
+        self.before_update: list[Call] = []
+        self.after_update: list[Call] = []
+        """Each is told the number of the update."""
+        watch_rates(self._rate_set)
         wrap(Optimizer, "__init__", self._created)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
@@ -109,6 +119,13 @@ class Optimizers:
     def _created(self, original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._optimizers.append(optimizer)
+        self._journal.fact("optimizer")
+        for hook in self.on_created:
+            hook()
+
+    def _rate_set(self, optimizer: Any) -> None:
+        if not self.stepping and (group := self._group(optimizer)):
+            group.rate_set_at, group.by_scheduler = self._journal.line(), bool(self._ticking)
 
     def holds(self, module: nn.Module) -> bool:
         own = {id(parameter) for parameter in module.parameters()}
@@ -123,6 +140,7 @@ class Optimizers:
         if module is not None and id(module) not in self._named:
             prefix = f"{type(module).__name__}." if self._named else ""
             self._named.add(id(module))
+            self.models += [module] * self.holds(module)
             self._norms += [m for m in module.modules() if isinstance(m, _BatchNorm)]
             for name, parameter in module.named_parameters():
                 self._names.setdefault(id(parameter), prefix + name)
@@ -144,11 +162,14 @@ class Optimizers:
             self._journal.fact("sharded")
         group.aligned = self._weights.align(group.key, 0, group.parameters, total)
 
+    @property
+    def _reached_limit(self) -> bool:
+        limit = self._journal.settings.steps or self._limit
+        return limit is not None and any(group.number >= limit for group in self.groups)
+
     def before_backward(self) -> None:
         self.before_training(None)
-        limit = self._journal.settings.steps or self._limit
-        reached = limit is not None and any(group.number >= limit for group in self.groups)
-        if (reached or self._journal.full) and self._seen is None:
+        if (self._reached_limit or self._journal.full) and self._seen is None:
             # Here, and not at the update, so that its logs and validation have been seen.
             self._journal.emit(End("stopped"))
             while True:
@@ -178,6 +199,8 @@ class Optimizers:
     def _scaled(self, original: Call, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(scaler, *args, **kwargs)
         self.scale = float(scaler.get_scale())
+        if scaler.is_enabled():
+            self._journal.fact("scaler")
         return result
 
     def _scaler_step(
@@ -193,7 +216,13 @@ class Optimizers:
     def _tick(self, original: Call, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         group = self._group(scheduler.optimizer)
         ticks = group.ticks if group else 0
-        result = original(scheduler, *args, **kwargs)
+        self._ticking += 1
+        try:
+            result = original(scheduler, *args, **kwargs)
+        finally:
+            self._ticking -= 1
+        if group is not None and not group.started:
+            self._journal.fact("scheduler-made")
         if group is not None and group.started:
             group.ticks = ticks + 1  # Once, however many schedulers this one contains.
             self._journal.fact("scheduler", group.key)
@@ -213,6 +242,7 @@ class Optimizers:
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._stepping.append(optimizer)
+        catch_up(optimizer)
         if len(self._stepping) > 1:
             return None  # An optimizer inside another.
         closure = argument(args, kwargs, 1, "closure")
@@ -233,6 +263,8 @@ class Optimizers:
     def _look(self, optimizer: Any) -> None:
         group = self._group(optimizer)
         if group is not None and self._seen is None:
+            for hook in self.before_update:
+                hook()
             self.before_training(None)
             self._notice_clearing(group)
             # A fused optimizer is handed the scaled gradient, and unscales it itself.
@@ -265,8 +297,12 @@ class Optimizers:
             rates=[float(options.get("lr") or 0) for options in optimizer.param_groups],
             ticks=group.ticks,
             layers=self._layers(group) if group.number == 1 else [],
+            guard=self._journal.guard(),
+            rate_set_at=group.rate_set_at,
+            by_scheduler=group.by_scheduler,
         )
         self._journal.emit(event)
+        self._journal.last_update = stack()
         if self.by_hand:
             group.held = []
         total = self._bytes()
@@ -280,6 +316,10 @@ class Optimizers:
             _note_precision(self._journal, group.parameters)
             if self._journal.settings.processes > 1 and _is_alone():
                 self._journal.fact("alone")
+        if self._reached_limit or (self._loaders.epochs_done() >= 2 and not self._journal.settings.steps):
+            self._journal.fact("enough")
+        for hook in self.after_update:
+            hook(max(group.number for group in self.groups))
 
     def _statistics(self) -> list[torch.Tensor]:
         found = (s for norm in self._norms for s in (norm.running_mean, norm.running_var))

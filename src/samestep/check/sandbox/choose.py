@@ -1,10 +1,12 @@
 """The strongest protection that this system allows, found by trying."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,9 +14,10 @@ from pathlib import Path
 
 from . import kernel
 from .mirror import LARGEST_COPY, Mirror, is_within
-from .overlay import Overlay
+from .overlay import Overlay, service_sockets
 
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
+_PACKAGES = os.path.realpath(sysconfig.get_path("purelib"))
 
 
 def _caches() -> list[str]:
@@ -34,6 +37,12 @@ class Sandbox:
     @property
     def overlaid(self) -> bool:
         return self.files.startswith("overlay")
+
+    @property
+    def outside(self) -> str | None:
+        """The name of a namespace that no process of a trial may be in."""
+        kind = "mnt" if self.overlaid else "net" if self.network == "closed" else None
+        return kind and os.readlink(f"/proc/self/ns/{kind}")
 
     def unshielded(self, directory: Path, cwd: Path) -> list[str]:
         """The folders that a mirror leaves as they are."""
@@ -58,11 +67,16 @@ class Sandbox:
     def enter(self, directory: Path, cwd: Path, replaced: Mapping[str, str]) -> None:
         """What is done in the trial's process, between fork and exec."""
         kinds = kernel.MOUNTS * self.overlaid | kernel.NETWORK * (self.network == "closed")
+        sockets = service_sockets() if self.overlaid else []
         unprivileged = bool(kinds) and kernel.unshare(kinds)
+        (directory / "leader").write_text(str(os.getpid()))
         if self.network == "closed":
             kernel.start_loopback()
         if self.overlaid:
-            Overlay(directory, cwd, unprivileged).enter(_caches(), replaced, "memory" in self.files)
+            # Packages that were installed uncompiled are then compiled once, not in every trial.
+            kept = [*_caches(), _PACKAGES]
+            overlay = Overlay(directory, cwd, unprivileged)
+            overlay.enter(kept, replaced, sockets, "memory" in self.files)
         elif self.files == "locked mirror":
             folders = [*self.unshielded(directory, cwd), "/dev/shm"]
             kernel.allow_writes_only_in(filter(os.path.isdir, folders))
@@ -84,13 +98,23 @@ class Sandbox:
                     f"{LARGEST_COPY >> 20} MiB, and the far end of a large tree)."
                 )
         if self.network == "closed":
-            return text + " They have no network."
+            return text + " They have no network, only this machine's Unix sockets."
         if self.network == "open":
             return text + " They may use the network, and so may upload; trackers stay offline."
         return text + (
             " Python's connections are refused, but this system cannot stop those of compiled code "
             "or other programs."
         )
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove a folder of ours. An overlay leaves folders in it that not even we may read."""
+    for parent, children, _ in os.walk(folder):
+        for path in (Path(parent, child) for child in children):
+            if not path.is_symlink():
+                with contextlib.suppress(OSError):
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def choose_sandbox(scratch: Path, cwd: Path, network: bool) -> Sandbox:
@@ -105,15 +129,17 @@ def choose_sandbox(scratch: Path, cwd: Path, network: bool) -> Sandbox:
 
 
 def _works(sandbox: Sandbox, scratch: Path, cwd: Path) -> bool:
-    with tempfile.TemporaryDirectory(dir=scratch) as directory:
-        try:
-            subprocess.run(
-                [sys.executable, "-ISc", ""],
-                preexec_fn=lambda: sandbox.enter(Path(directory), cwd, {}),
-                capture_output=True,
-                timeout=30,
-                check=True,
-            )
-        except (subprocess.SubprocessError, OSError):
-            return False
+    directory = Path(tempfile.mkdtemp(dir=scratch))
+    try:
+        subprocess.run(
+            [sys.executable, "-ISc", ""],
+            preexec_fn=lambda: sandbox.enter(directory, cwd, {}),
+            capture_output=True,
+            timeout=30,
+            check=True,
+        )
+    except (subprocess.SubprocessError, OSError):
+        return False
+    finally:
+        remove_scratch(directory)
     return True

@@ -41,6 +41,20 @@ def unshare(kinds: int) -> bool:
     return Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]
 
 
+def join(directory: str) -> None:
+    """Enter the namespaces and the root of the trial in `directory`."""
+    leader, cwd = f"/proc/{Path(directory, 'leader').read_text()}", os.getcwd()
+    root = os.open(f"{leader}/root", os.O_RDONLY)
+    for kind in ("user", "net", "mnt"):
+        if os.readlink(f"{leader}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
+            with open(f"{leader}/ns/{kind}") as handle:
+                _call("setns", handle.fileno(), 0)
+    os.fchdir(root)
+    os.chroot(".")
+    os.chdir(cwd)
+    os.close(root)
+
+
 def mount(source: str, target: str, flags: int = 0, kind: str = "", options: str = "") -> None:
     _call("mount", source, target, kind or None, flags, options or None)
 

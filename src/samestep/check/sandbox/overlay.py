@@ -30,6 +30,14 @@ def _mount_points() -> dict[str, str]:
     return found
 
 
+def service_sockets() -> list[str]:
+    """An overlay cuts these off, and user names and GPU drivers are looked up through them."""
+    rows = (line.split(None, 7) for line in Path("/proc/net/unix").read_bytes().splitlines())
+    listening = b"00010000"
+    paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[3] == listening}
+    return [os.path.realpath(path) for path in paths if path[0] == "/" and os.path.exists(path)]
+
+
 class Overlay:
     def __init__(self, directory: Path, cwd: Path, in_user_namespace: bool) -> None:
         self._scratch, self._cwd = str(directory.parent), str(cwd)
@@ -38,7 +46,13 @@ class Overlay:
         self._mounts = _mount_points()
         self._numbers = itertools.count()
 
-    def enter(self, caches: Iterable[str], replaced: Mapping[str, str], in_memory: bool) -> None:
+    def enter(
+        self,
+        caches: Iterable[str],
+        replaced: Mapping[str, str],
+        sockets: Iterable[str],
+        in_memory: bool,
+    ) -> None:
         """Make the view this process's root. `replaced` maps files to their stand-ins."""
         kernel.mount("none", "/", kernel.RECURSIVE | kernel.PRIVATE)
         kept = Path(self._scratch, "caches")
@@ -57,6 +71,11 @@ class Overlay:
                     self._overlay(cache, kept / str(number))
         for path, stand_in in replaced.items():
             kernel.mount(stand_in, self._root + path, kernel.BIND)
+        for path in sockets:
+            with contextlib.suppress(OSError):
+                if not os.path.exists(self._root + path):
+                    Path(self._root + path).touch()
+                kernel.mount(path, self._root + path, kernel.BIND)
         os.makedirs(self._root + self._scratch, exist_ok=True)
         kernel.mount(self._scratch, self._root + self._scratch, kernel.BIND)
         os.chroot(self._root)

@@ -6,18 +6,28 @@ import importlib.util
 import os
 import sys
 import traceback
+from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _observe(directory: str) -> None:
+def _load(name: str) -> ModuleType:
     # By path: the script's interpreter need not have samestep, and importing it would load torch
     # before the script has set its environment.
     package = os.path.dirname(os.path.dirname(_HERE))
     spec = importlib.machinery.ModuleSpec("_samestep_check", None, is_package=True)
     spec.submodule_search_locations = [package]
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module("_samestep_check.record.install").install(directory)
+    sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+    return importlib.import_module(f"_samestep_check.{name}")
+
+
+def _start() -> None:
+    directory, _, namespace = os.environ.get("SAMESTEP_CHECK_OUTSIDE", "").rpartition(" ")
+    if namespace and os.readlink(f"/proc/self/ns/{namespace.partition(':')[0]}") == namespace:
+        # The interpreter is a front for a process that was started elsewhere.
+        _load("sandbox.kernel").join(directory)
+    if "SAMESTEP_CHECK_RUN" in os.environ:
+        _load("record.install").install(os.environ["SAMESTEP_CHECK_RUN"])
 
 
 def _run_hidden() -> None:
@@ -27,11 +37,10 @@ def _run_hidden() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-if "SAMESTEP_CHECK_RUN" in os.environ:
-    try:
-        _observe(os.environ["SAMESTEP_CHECK_RUN"])
-    except Exception:
-        # Python would carry on, and the script would run with its files unshielded.
-        traceback.print_exc()
-        os._exit(70)
+try:
+    _start()
+except Exception:
+    # Python would carry on, and the script would run with its files unshielded.
+    traceback.print_exc()
+    os._exit(70)
 _run_hidden()
