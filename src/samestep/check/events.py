@@ -144,6 +144,7 @@ class Inference(Event):
     trained: bool = True
     """Whether an optimizer holds the model, as it does not a teacher or an average."""
     guard: str | None = None
+    loop: str | None = None
 
 
 @dataclass(eq=False)

@@ -17,13 +17,22 @@ FAULTS = (
     "mean-of-means",
     "tail-window",
     "scheduler-clock",
+    "state-clock",
     "shared-rng",
     "eval-padding",
     "logged-value",
     "step-axis",
     "unexplained",
 )
-NOTES = ("data-order", "random-noise", "unseeded", "data-parallel", "device-precision", "rounding")
+NOTES = (
+    "data-order",
+    "random-noise",
+    "printed-value",
+    "unseeded",
+    "data-parallel",
+    "device-precision",
+    "rounding",
+)
 CAUSES = (*FAULTS, *NOTES)
 TIMEOUT = 180.0
 """The seconds without progress after which a run counts as hung."""
@@ -39,6 +48,13 @@ class Finding:
     also_on: list[str] = field(default_factory=list)
     fix: str = ""
     accepted: bool = False
+    value: str | None = None
+    """The name of the logged or printed value that shows it."""
+    source: list[tuple[int, str]] = field(default_factory=list)
+    """The line of `where` and its neighbours, with their numbers."""
+
+    def is_blamed(self, line: int) -> bool:
+        return (self.where or "").endswith(f":{line}")
 
     @property
     def severity(self) -> str:
@@ -54,6 +70,7 @@ class Curves:
     differences: dict[int, float]
     layers: list[tuple[str, float]]
     """The parameters whose gradients differ most from the reference's, at the worst step."""
+    values: dict[str, dict[int, float]]
 
 
 @dataclass
@@ -76,8 +93,8 @@ class CheckResult:
 
     @property
     def verdict(self) -> str:
-        count = len({finding.cause for finding in self.failures})
-        accepted = len({f.cause for f in self.findings if f.accepted and f.severity == "fault"})
+        count = len(self.failures)
+        accepted = sum(f.accepted and f.severity == "fault" for f in self.findings)
         text = f"{count} fault{'s' * (count > 1)} found" if count else "No fault found"
         text += f", apart from {accepted} accepted," if accepted else ""
         text += f" in {self.steps} update{'s' * (self.steps != 1)} on {', '.join(self.layouts)}."

@@ -115,7 +115,9 @@ def require_usable(recording: Recording, timeout: float, needed: int | None) -> 
             return
         when = f"after update {updates}" if updates else "before its first update"
         if recording.ending == "hung":
-            text = f"made no progress for {timeout:g} s, {when}. If it is only slow, raise --timeout."
+            text = (
+                f"made no progress for {timeout:g} s, {when}. If it is only slow, raise --timeout."
+            )
             raise _failure(recording, text)
         status = recording.status or 0
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "crashed"

@@ -22,6 +22,10 @@ class Recording:
     crash: str | None = None
     """The script's error, where that came too late to matter."""
 
+    @property
+    def crashed_in_loop(self) -> bool:
+        return self.crash is not None and self.ending == "stopped"
+
     def count(self, kind: type[Event]) -> list[int]:
         return [sum(isinstance(event, kind) for event in events) for events in self.ranks]
 

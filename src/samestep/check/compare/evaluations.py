@@ -2,9 +2,13 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..events import Delivery, Exhausted, Inference, Sweep
 from .timeline import RecordedRun
+
+if TYPE_CHECKING:
+    from .study import Study
 
 
 @dataclass
@@ -16,6 +20,10 @@ class Evaluation:
     contents: Counter[str] = field(default_factory=Counter)
     complete: bool = True
     noisy: bool = False
+    batches: list[int] = field(default_factory=list)
+    """The size of each of rank 0's batches."""
+    guard: str | None = None
+    loop: str | None = None
 
 
 def find_evaluations(run: RecordedRun) -> list[Evaluation]:
@@ -35,7 +43,10 @@ def find_evaluations(run: RecordedRun) -> list[Evaluation]:
         if position not in positions and not trained[position].issuperset(rows):
             noisy = any(inference.noisy for inference in passes)
             found.append(Evaluation(position, passes[0].where, contents=rows, noisy=noisy))
-    if run.recording.ending in ("failed", "hung"):  # Some rank may never have got there.
+            found[-1].batches = [len(each.rows) for each in passes if each.rank == 0]
+            found[-1].guard, found[-1].loop = passes[0].guard, passes[0].loop
+    if run.recording.ending in ("failed", "hung") or run.recording.crashed_in_loop:
+        # Some rank may never have got there.
         found = [evaluation for evaluation in found if evaluation.position < len(run.steps)]
     return sorted(found, key=lambda evaluation: evaluation.position)
 
@@ -57,8 +68,21 @@ def _from_loaders(run: RecordedRun, inferences: dict[int, list[Inference]]) -> l
         key = (position, sweep.where, occurrences[sweep.rank, position, sweep.where])
         evaluation = found.setdefault(key, Evaluation(*key))
         evaluation.sweeps.append(sweep)
+        evaluation.guard, evaluation.loop = passes[0].guard, sweep.where
+        evaluation.batches += [len(d.contents) for d in deliveries if d.rank == 0]
         evaluation.contents.update(c for delivery in deliveries for c in delivery.contents)
         evaluation.noisy |= any(inference.noisy for inference in passes)
         ran_out = (sweep.rank, sweep.stream, sweep.number) in exhausted
         evaluation.complete &= ran_out or len(deliveries) == sweep.batches
     return list(found.values())
+
+
+def same_evaluation(study: "Study", position: int) -> bool | None:
+    """Whether both layouts evaluated the same samples there; None if neither evaluated."""
+    ours, theirs = (
+        [e for e in s.evaluations if e.position == position] for s in (study, study.against) if s
+    )
+    if not ours and not theirs:
+        return None
+    seen = [{key for e in side for key in e.contents} for side in (ours, theirs)]
+    return seen[0] == seen[1] and not any(e.noisy for e in (*ours, *theirs))

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from ..events import Delivery
+from .study import Study
 from .timeline import RecordedRun, RecordedStep
 
 Feed = dict[tuple[int, str, int, int], list[str]]
@@ -47,3 +48,16 @@ def plan_feed(reference: RecordedRun, run: RecordedRun, store: Path) -> Feed:
                 feed.setdefault(place, keys[: len(delivery.fed)])
                 keys = keys[len(delivery.fed) :]
     return feed
+
+
+def same_updates(study: Study) -> bool:
+    """Whether, left to itself, the layout put the reference's samples into every update."""
+    if study.against is None:
+        return True
+    ours, theirs = study.own, study.against.own
+    pairs = zip(ours.steps, theirs.steps, strict=False)
+    ends_early = ours.finished and len(ours.steps) < len(theirs.steps)
+    ends_late = theirs.finished and len(ours.steps) > len(theirs.steps)
+    return not (ends_early or ends_late) and all(
+        ours.samples(a) == theirs.samples(b) for a, b in pairs
+    )

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..recording import Recording
 from ..layouts import TrialLayout
+from ..recording import Recording
 from .epochs import Epoch, find_epochs
 from .evaluations import Evaluation, find_evaluations
 from .gradients import Account, Comparison, Tolerance, account, compare_step, measure_tolerance

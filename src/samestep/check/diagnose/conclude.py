@@ -5,31 +5,69 @@ from collections.abc import Collection
 import numpy as np
 
 from ..compare.gradients import norm
+from ..compare.reported import printed_series, series
 from ..compare.study import Study, Trial, study_all
 from ..findings import CAUSES, CheckResult, Curves, Finding
 from . import scope
 from .case import Case
-from .clocks import diagnose_clocks
-from .data import diagnose_data
-from .evaluation import diagnose_evaluation
-from .fixes import fix
-from .logs import diagnose_logs
-from .mechanics import diagnose_mechanics, diagnose_missing_backward
-from .notes import add_notes
-from .processes import diagnose_processes
+from .causes import (
+    batch_size,
+    batch_statistics,
+    clip_order,
+    coupled_loss,
+    data_coverage,
+    device_notes,
+    empty_denominator,
+    eval_padding,
+    logged_value,
+    lost_gradients,
+    noise_notes,
+    printed_value,
+    rank_desync,
+    repeated_samples,
+    replica_drift,
+    rescaled_midway,
+    rounding,
+    scheduler_clock,
+    shared_rng,
+    stale_shuffle,
+    state_clock,
+    step_axis,
+    tail_window,
+)
 from .weighting import diagnose_weighting
 
-_RULES = (
-    diagnose_missing_backward,
-    diagnose_data,
-    diagnose_mechanics,
+_NEED_UPDATES = (
+    lost_gradients.find_missing_backward,
+    stale_shuffle.find,
+    batch_size.find,
+    tail_window.find_leak,
+    repeated_samples.find,
+    data_coverage.find,
+    empty_denominator.find,
+    replica_drift.find,
+    lost_gradients.find,
+    clip_order.find,
+    rescaled_midway.find,
+    state_clock.find,
+    batch_statistics.find,
+    coupled_loss.find,
     diagnose_weighting,
-    diagnose_clocks,
-    diagnose_evaluation,
-    diagnose_logs,
+    scheduler_clock.find,
+    step_axis.find,
+    eval_padding.find,
+    logged_value.find,
+    printed_value.find,
 )
-_SPOILS_COMPARISON = {"mean-of-means", "batch-statistics", "coupled-loss", "tail-window"}
-_ONCE_PER_LINE = {"mean-of-means", "loss-scale"}
+_ALWAYS = (rank_desync.find, shared_rng.find, noise_notes.find, device_notes.find, rounding.find)
+_SPOILS_COMPARISON = {
+    "mean-of-means",
+    "batch-statistics",
+    "coupled-loss",
+    "tail-window",
+    "state-clock",
+}
+_ONCE_PER_LINE = {"mean-of-means", "loss-scale", "logged-value", "state-clock"}
 
 
 def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> CheckResult:
@@ -39,15 +77,11 @@ def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> Chec
         case = Case(study, [other for other in studies if other is not study])
         if cases:
             case.inherited = _SPOILS_COMPARISON.intersection(f.cause for f in cases[0].findings)
-        for rule in _RULES if study.own.steps else ():
+        for rule in (*(_NEED_UPDATES if study.own.steps else ()), *_ALWAYS):
             rule(case)
-        diagnose_processes(case)
-        add_notes(case)
         cases.append(case)
     findings = _merge([finding for case in cases for finding in case.findings])
-    frameworks = [fact.value for fact in studies[0].own.facts("framework")] or ["torch"]
     for finding in findings:
-        finding.fix = fix(finding.cause, frameworks[0])
         finding.accepted = finding.cause in accept
     unchecked = [*scope.unchecked(studies), *(text for case in cases for text in case.unchecked)]
     return CheckResult(
@@ -57,7 +91,7 @@ def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> Chec
         findings=findings,
         controls=scope.controls(studies),
         unchecked=list(dict.fromkeys(unchecked)),
-        compared={str(s.layout): sum(c.comparable for c in s.comparisons) for s in studies[1:]},
+        compared={str(s.layout): len(scope.compared(s)) for s in studies[1:]},
         curves=[_curves(study) for study in studies],
         floor=studies[0].tolerance.floor,
         tolerance=studies[0].tolerance.limit,
@@ -65,7 +99,7 @@ def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> Chec
 
 
 def _merge(findings: list[Finding]) -> list[Finding]:
-    """One finding per cause, or per cause and line where each loss term can have its own."""
+    """One finding per cause, or per cause and line where each line can have its own."""
     merged: dict[object, Finding] = {}
     for finding in findings:
         key: object = finding.cause
@@ -84,6 +118,7 @@ def _curves(study: Study) -> Curves:
     for c in compared:
         differences[c.step.number] = max(c.difference, differences.get(c.step.number, 0))
     layers: list[tuple[str, float]] = []
+    agrees = all(c.agrees for c in compared)
     if compared:
         worst = max(compared, key=lambda c: c.difference)
         first = run.step(worst.step.optimizer, 1)
@@ -96,4 +131,11 @@ def _curves(study: Study) -> Curves:
             layers.append((name, norm(a - b) / max(norm(b), least)))
     layers.sort(key=lambda layer: -layer[1])
     rates = [step.first.rates[0] for step in study.own.steps]
-    return Curves(str(study.layout), rates, differences, layers[:8])
+    layers = [layer for layer in layers[:8] if layer[1] > study.tolerance.limit]
+    return Curves(str(study.layout), rates, differences, [] if agrees else layers, _values(study))
+
+
+def _values(study: Study) -> dict[str, dict[int, float]]:
+    printed = {label: points for (label, _), points in printed_series(study.run).items()}
+    named = (printed | series(study.run)).items()
+    return {name: {at: each[-1].value for at, each in points.items()} for name, points in named}

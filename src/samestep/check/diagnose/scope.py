@@ -7,6 +7,10 @@ from ..events import WEIGHTS_CAP, Draw, Log
 def controls(studies: list[Study]) -> list[str]:
     reference, others = studies[0], studies[1:]
     found = ["Generators that the script leaves unseeded were seeded, each rank differently."]
+    if _stood_in(studies):
+        found.insert(
+            0, "What the script asks of CUDA and NCCL ran on the CPU and gloo, for want of GPUs."
+        )
     if any(step.first.aligned for study in others for step in study.run.steps[1:]):
         also = " and BatchNorm statistics" if reference.run.facts("batch-norm") else ""
         found.append(f"Every update began from the reference's weights{also}.")
@@ -20,14 +24,43 @@ def controls(studies: list[Study]) -> list[str]:
     kinds = {draw.kind for study in studies for draw in study.own.events(Draw)}
     if "dropout" in kinds:
         found.append("Dropout was off.")
+    if any("compiled" in study.own.recording.facts for study in studies):
+        found.append("torch.compile was off.")
     if "noise" in kinds:
         found.append("Noise drawn by torch within a step was tied to the sample, not the layout.")
     return found
 
 
+def _stood_in(studies: list[Study]) -> bool:
+    return any("cuda-on-cpu" in study.own.recording.facts for study in studies)
+
+
+def compared(study: Study) -> set[int]:
+    """The updates in which every optimizer's gradient was held against the reference's."""
+    missed = {c.step.number for c in study.comparisons if not c.comparable}
+    return {c.step.number for c in study.comparisons} - missed
+
+
+def _interruptions(studies: list[Study]) -> list[str]:
+    found = []
+    crashes: dict[str, list[str]] = {}
+    for study in studies:
+        if crash := study.own.recording.crash:
+            crashes.setdefault(crash, []).append(str(study.layout))
+    for crash, layouts in crashes.items():
+        found.append(
+            f"The end of the script, which crashed on {', '.join(layouts)} after the last update that was needed: {crash}"
+        )
+    if refused := list(dict.fromkeys(a for s in studies for a in s.own.recording.refused)):
+        found.append(
+            f"What needs the network: a connection to {', '.join(refused[:5])} was refused. --network allows it."
+        )
+    return found
+
+
 def unchecked(studies: list[Study]) -> list[str]:
     reference = studies[0]
-    found = _not_reached(reference)
+    found = _interruptions(studies) + _not_reached(reference)
     if len(studies) == 1:
         found.append(
             "Whatever needs a comparison, since there is one layout: batch-size, step-axis, "
@@ -35,11 +68,12 @@ def unchecked(studies: list[Study]) -> list[str]:
         )
     if all(study.layout.processes == 1 for study in studies):
         found.append("Anything that takes several processes: no layout has more than one.")
+    if len(studies) > 1 and all(study.layout.accumulation == 1 for study in studies):
+        found.append("Anything that takes accumulation: no layout has any.")
     found += filter(None, map(_not_compared, studies[1:]))
     if not reference.run.events(Log):
         found.append(
-            "Logged values: nothing reached TensorBoard, W&B, MLflow or a framework's logger. "
-            "Printed numbers are not judged."
+            "Logged values: nothing reached TensorBoard, W&B, MLflow or a framework's logger."
         )
     if not reference.run.micro_batches:
         found.append("The weights of micro-batches: no call of backward reached the optimizer.")
@@ -48,6 +82,9 @@ def unchecked(studies: list[Study]) -> list[str]:
             "Each micro-batch's own gradient under FSDP, so lost-gradients and coupled-loss may "
             "show as unexplained."
         )
+    if _stood_in(studies):
+        found.append("The arithmetic of GPU kernels, and anything that only NCCL does.")
+    found.append("A resume: no run was stopped and continued from its checkpoint.")
     return found
 
 
@@ -76,22 +113,20 @@ def _not_reached(reference: Study) -> list[str]:
 
 
 def _not_compared(study: Study) -> str | None:
-    steps = len(study.run.all_steps)
-    missing = steps - sum(comparison.comparable for comparison in study.comparisons)
+    steps = len((study.against or study).own.steps)
+    missing = steps - sum(number <= steps for number in compared(study))
     if not missing:
         return None
     left = [c for c in study.comparisons if not c.comparable]
     if not study.comparisons:
         why = "its optimizer holds other parameters than the reference's"
     elif not left:
-        why = "the reference had ended"
+        why = f"it ended after update {len(study.run.steps)}"
     elif not (left[0].ours.usable and left[0].theirs.usable):
         why = "a gradient was not finite"
     elif not left[0].step.first.aligned:
         why = f"the weights do not fit in {WEIGHTS_CAP >> 20} MiB, so they could not be restored"
     else:
         why = study.trial.trouble or "they could not be given the reference's samples"
-    return (
-        f"The gradients of {missing} of {steps} updates on {study.layout}, because {why}. Only the "
-        "factors in their losses were checked."
-    )
+    text = f"The gradients of {missing} of {steps} updates on {study.layout}, because {why}."
+    return text + " Only the factors in their losses were checked." * bool(left)

@@ -77,3 +77,11 @@ def _is_or(code: CodeType, jump: dis.Instruction) -> bool:
     """Whether a jump skips only the rest of its own condition."""
     skipped = [i for i in _instructions(code) if jump.offset < i.offset < jump.argval]
     return bool(skipped) and any(i.opname.startswith("POP_JUMP") for i in skipped[-2:])
+
+
+@functools.lru_cache(1024)
+def enclosing_loop(code: CodeType, offset: int) -> int | None:
+    """The line of the innermost `for` around an instruction."""
+    loops = [i for i in _instructions(code) if i.opname == "FOR_ITER"]
+    around = [i.positions for i in loops if i.offset < offset < i.argval]
+    return around[-1].lineno if around and around[-1] else None

@@ -189,8 +189,8 @@ class Forwards:
             trained = self._optimizers.holds(module)
             self.evaluating |= self._loaders.mark_evaluated(trained)
             if self.evaluating and forward.entry:
-                noisy, guard = self.noisy_inference, self._journal.guard()
-                self._journal.emit(Inference(forward.rows, noisy, forward.where, trained, guard))
+                noisy, lines = self.noisy_inference, (self._journal.guard(), self._journal.loop())
+                self._journal.emit(Inference(forward.rows, noisy, forward.where, trained, *lines))
                 self.noisy_inference = False
         if torch.is_grad_enabled():
             self._await_backward(forward, output, last)

@@ -5,12 +5,12 @@ import hashlib
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 from ..events import EVENTS_CAP, Event, Fact, Settings, encode
-from .flow import Place, remainder_test
+from .flow import Place, enclosing_loop, remainder_test
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SAMESTEP = str(Path(__file__).parents[2]) + os.sep
@@ -111,9 +111,15 @@ class Journal:
 
     def guard(self) -> str | None:
         """The user's innermost test of a remainder that led to this call."""
+        return self._innermost(remainder_test)
+
+    def loop(self) -> str | None:
+        return self._innermost(enclosing_loop)
+
+    def _innermost(self, find: Callable[[CodeType, int], int | None]) -> str | None:
         for frame in frames():
             shown = self._shown(frame.f_code.co_filename)
-            if shown and (line := remainder_test(frame.f_code, frame.f_lasti)):
+            if shown and (line := find(frame.f_code, frame.f_lasti)):
                 return f"{shown}:{line}"
         return None
 

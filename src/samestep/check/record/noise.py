@@ -94,7 +94,9 @@ class Noise:
         if self._keys() and self._seed == torch.initial_seed():
             self._noisy |= self._moved()
         elif self._states and "samples" not in self._noted:
-            for name, generator, old in zip(_LIBRARIES, global_generators(), self._states, strict=False):
+            for name, generator, old in zip(
+                _LIBRARIES, global_generators(), self._states, strict=False
+            ):
                 if fingerprint(generator) != old:
                     self._note("samples", old, name)
         self._rebase()
@@ -131,7 +133,9 @@ class Noise:
         is_audit = any(home.startswith("samestep.engine.audit") for home in modes)
         if not self._forwards.in_backward and torch.is_grad_enabled() and not is_audit:
             self._noted.add(kind)
-            self._journal.emit(Draw(kind, state, self._journal.line(), self._seeded_at.get(id(library))))
+            self._journal.emit(
+                Draw(kind, state, self._journal.line(), self._seeded_at.get(id(library)))
+            )
 
     def _note_dropout(self, inputs: Any) -> None:
         if "dropout" not in self._noted and self._optimizers.exist:

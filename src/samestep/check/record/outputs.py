@@ -92,7 +92,9 @@ class Outputs:
             key: self._lines.get(key.removesuffix("_step").removesuffix("_epoch"), line)
             for key in values
         }
-        self._journal.emit(Log(values, _numbers({"x": x}).get("x"), sink, where, self._journal.guard()))
+        self._journal.emit(
+            Log(values, _numbers({"x": x}).get("x"), sink, where, self._journal.guard())
+        )
 
     def _watch(self, owner: Any, name: str, sink: str, keyword: str) -> None:
         self._sink(owner, name, sink, lambda get: (get(1, keyword), get(2, "step")))
@@ -180,7 +182,9 @@ class Outputs:
 
     def _write(self, original: Call, text: str) -> Any:
         redraws = "\r" in text or "\x1b" in text  # A progress bar.
-        return self._show(lambda: "" if redraws or " " not in text.strip() else text, original, text)
+        return self._show(
+            lambda: "" if redraws or " " not in text.strip() else text, original, text
+        )
 
     def _handle(self, original: Call, logger: logging.Logger, record: logging.LogRecord) -> None:
         self._show(record.getMessage, original, logger, record)

@@ -55,11 +55,16 @@ class Shuffles:
         before = fingerprint(np.random)
         parts = original(*args, **kwargs)
         if self._is_early() and fingerprint(np.random) != before:
-            self._note(sum(part.shape[0] if hasattr(part, "shape") else len(part) for part in parts[:2]), before)
+            self._note(
+                sum(part.shape[0] if hasattr(part, "shape") else len(part) for part in parts[:2]),
+                before,
+            )
         return parts
 
     def _is_early(self) -> bool:
-        return not (self._forwards.backwards or self._loaders.loading) and self._permutations < _MOST
+        return (
+            not (self._forwards.backwards or self._loaders.loading) and self._permutations < _MOST
+        )
 
     def _note(self, size: int, state: str) -> None:
         if state and not self._forwards.depth:

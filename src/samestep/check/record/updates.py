@@ -316,7 +316,9 @@ class Optimizers:
             _note_precision(self._journal, group.parameters)
             if self._journal.settings.processes > 1 and _is_alone():
                 self._journal.fact("alone")
-        if self._reached_limit or (self._loaders.epochs_done() >= 2 and not self._journal.settings.steps):
+        if self._reached_limit or (
+            self._loaders.epochs_done() >= 2 and not self._journal.settings.steps
+        ):
             self._journal.fact("enough")
         for hook in self.after_update:
             hook(max(group.number for group in self.groups))

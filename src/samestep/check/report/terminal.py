@@ -12,9 +12,25 @@ from ..findings import CheckResult, Finding
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def without_controls(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
 def literal(text: str, style: str = "") -> Text:
     """Text from the script must be neither markup nor an escape sequence."""
-    return Text(_CONTROL.sub("\ufffd", text), style)
+    return Text(without_controls(text), style)
+
+
+def _source(finding: Finding) -> list[Text]:
+    lines = []
+    for number, text in finding.source:
+        blamed, width = finding.is_blamed(number), len(str(finding.source[-1][0]))
+        line = literal(
+            f"{'>' if blamed else ' '} {number:{width}} | {text}", "" if blamed else "dim"
+        )
+        line.no_wrap, line.overflow = True, "ellipsis"
+        lines.append(line)
+    return lines
 
 
 def _finding(finding: Finding) -> RenderableType:
@@ -24,9 +40,9 @@ def _finding(finding: Finding) -> RenderableType:
     if finding.where:
         title.append_text(literal(f" at {finding.where}", "cyan"))
     title.append(f" on {', '.join([finding.layout, *finding.also_on])}")
-    body = [literal(finding.evidence)]
+    body = [*_source(finding), literal(finding.evidence)]
     if finding.severity == "fault":
-        body.append(Text.assemble(("Fix: ", "bold"), finding.fix))
+        body.append(Text.assemble(("Fix: ", "bold"), literal(finding.fix)))
     return Group(Text(), title, *(Padding(part, (0, 0, 0, 2), expand=False) for part in body))
 
 

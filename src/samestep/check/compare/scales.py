@@ -6,11 +6,11 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..compare.gradients import Account, Comparison, norm
-from ..compare.study import Study
-from ..compare.timeline import MicroBatch, RecordedStep
 from ..events import Term
 from ..layouts import TrialLayout
+from .gradients import Account, Comparison, norm
+from .study import Study
+from .timeline import MicroBatch, RecordedStep
 
 
 @dataclass

@@ -1,15 +1,24 @@
-"""Evaluations that count a sample twice, or not at all."""
+"""An evaluation counts a sample twice or not at all, or covers others on another layout."""
 
-from ..compare.evaluations import Evaluation
-from ..compare.study import Study
-from ..events import Collective, Printed
-from .case import Case
-from .logs import close, evaluation_is_comparable, same_evaluation, series
-from .metrics import is_held_out, is_metric, printed_metrics
+from ...compare.evaluations import Evaluation, same_evaluation
+from ...compare.names import is_held_out, is_metric, printed_metrics
+from ...compare.reported import close, series
+from ...compare.study import Study
+from ...events import (
+    Collective,
+    Log,
+    Printed,
+)
+from ..case import Case
+from ..comparable import evaluation_is_comparable
+
+_OURS = "run.evaluate counts each sample once"
 
 
-def diagnose_evaluation(case: Case) -> None:
+def find(case: Case) -> None:
     study = case.study
+    if study.against is not None and _limited(case, study.against):
+        return
     # What runs before the first update is a sanity check, unless it is all there is.
     whole = [e for e in study.evaluations if e.complete]
     for evaluation in [e for e in whole if e.position] or whole:
@@ -26,8 +35,78 @@ def diagnose_evaluation(case: Case) -> None:
             )
         else:
             return
-        case.report("eval-padding", evaluation.position, evaluation.where, evidence)
+        _report(case, evaluation, evidence, total < expected)
         return
+
+
+def _report(case: Case, evaluation: Evaluation, evidence: str, short: bool) -> None:
+    sweep = evaluation.sweeps[0] if evaluation.sweeps else None
+    where = (sweep.sharded_at or sweep.built) if sweep else evaluation.loop
+    fix = "Give rank r the samples indices[r::processes], and all_reduce sums and counts."
+    if short and sweep and sweep.drops:
+        where, fix = sweep.built, "Evaluate without drop_last."
+    elif not case.several_ranks:
+        fix = "Evaluate the last, short micro-batch too."
+    elif case.framework == "accelerate" and not short:
+        calls = [c for c in case.study.own.events(Collective, 0) if "gather" in c.name]
+        where = next(
+            (c.where for c in calls if case.study.own.position[c] == evaluation.position), where
+        )
+        fix = "Pass per-sample results through gather_for_metrics, which takes the repeats out."
+    elif case.framework in ("lightning", "fabric") and not short:
+        fix = f"Pass use_distributed_sampler=False. {fix}"
+    case.report(
+        "eval-padding", evaluation.position, where or evaluation.where, evidence, fix, _OURS
+    )
+
+
+def _limited(case: Case, reference: Study) -> bool:
+    """An evaluation that stops after a number of micro-batches, whatever their size."""
+    study = case.study
+    twins = {(e.position > 0, e.where, e.occurrence): e for e in reversed(reference.evaluations)}
+    for ours in sorted(study.evaluations, key=lambda e: not e.position):
+        twin = twins.get((ours.position > 0, ours.where, ours.occurrence))
+        if twin is None or not (ours.position or _is_reported(study)):
+            continue
+        cut_short = not (ours.sweeps and ours.complete and twin.complete)
+        full = all(
+            e.batches and set(e.batches[:-1] or e.batches) == {s.layout.micro_batch}
+            for e, s in ((ours, study), (twin, reference))
+        )
+        # Where one layout ran out of samples first, the other's count is the limit.
+        counted = len(ours.batches) == len(twin.batches) or (
+            bool(ours.sweeps) and ours.complete != twin.complete
+        )
+        sizes = len(ours.contents), len(twin.contents)
+        if cut_short and full and counted and max(sizes) >= 1.2 * min(sizes):
+            limit = max(len(ours.batches), len(twin.batches))
+            evidence = (
+                f"The evaluation stops after {limit} micro-batches, so its score covers {sizes[0]} "
+                f"samples, where that of {reference.layout} covers {sizes[1]}."
+            )
+            fix = (
+                "Limit the evaluation by a number of samples, and derive the micro-batches from it."
+            )
+            if case.framework == "lightning":
+                fix = "limit_val_batches counts micro-batches. Validate on a fixed subset instead."
+            case.report(
+                "eval-padding", ours.position, case.configured_at or ours.loop, evidence, fix, _OURS
+            )
+            return True
+    return False
+
+
+def _is_reported(study: Study) -> bool:
+    """Whether a pass before the first update gave a score, as a sanity check does not."""
+    run = study.own
+    names = [key for log in run.events(Log) if not run.position[log] for key in log.values]
+    printed = [
+        line.text
+        for line in run.events(Printed)
+        if not run.position[line] and line.after_evaluation
+    ]
+    names += [label for text in printed for label, _ in printed_metrics(text)]
+    return any(is_metric(name) and is_held_out(name) for name in names)
 
 
 def _expected(study: Study, evaluation: Evaluation) -> int | None:
@@ -111,6 +190,7 @@ def _printed(case: Case) -> list[tuple[str, bool]]:
         {
             (run.position[line], label): value
             for line in run.events(Printed, 0)
+            if line.after_evaluation
             for label, value in printed_metrics(line.text)
         }
         for run in (study.run, study.against.run)

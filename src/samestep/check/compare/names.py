@@ -1,7 +1,7 @@
 """Which reported numbers are losses or metrics. Timings and counters rightly follow the layout."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 _METRIC = re.compile(
     r"loss|acc(?!um|el)|error|perplex|precision|recall|score|entropy|objective|metric|correct"
@@ -17,6 +17,7 @@ _COUNTER = re.compile(
     r"\b(steps?|epochs?|samples|examples|tokens|size|batch|batches|n|num|seen|iter|mfu)\b"
 )
 _NUMBER = re.compile(r"(?<![\w.])(?:-?\d+\.\d+(?:e[-+]?\d+)?|(\d+) ?/ ?([1-9]\d*))")
+_ANY_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.(\d+))?(?:e([-+]?\d+))?")
 
 
 def _words(name: str) -> str:
@@ -51,3 +52,17 @@ def printed_metrics(text: str) -> Iterator[tuple[str, float]]:
             yield label, float(match[0])
         elif _METRIC.search(label):  # "validation 3/7" is progress.
             yield label, int(match[1]) / int(match[2])
+
+
+def printed_numbers(text: str) -> Iterator[tuple[str, float, float]]:
+    """Each decimal in a line: the words before it, its value, and the worth of its last digit."""
+    start = 0
+    for match in _ANY_NUMBER.finditer(text):
+        label, start = " ".join(_words(text[start : match.start()]).split()[-3:]), match.end()
+        if match[1]:
+            yield label, float(match[0]), 10.0 ** min(int(match[2] or 0) - len(match[1]), 300)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(map(repr, names[:8])) + more
