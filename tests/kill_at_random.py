@@ -27,8 +27,14 @@ def job(directory, **options):
     return noisy_job.train("cnn", directory, steps=STEPS, save_every=1, keep=2, **options)
 
 
+def fail_on_warnings():
+    """Such as that of a damaged checkpoint. The job's BatchNorm has no groups on purpose."""
+    warnings.simplefilter("error", ss.SamestepWarning)
+    warnings.filterwarnings("ignore", ".*the BatchNorm layer")
+
+
 def one_rank(directory, store, rank, processes, in_loop):
-    warnings.simplefilter("error", ss.SamestepWarning)  # Such as that of a damaged checkpoint.
+    fail_on_warnings()
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=processes)
     try:
         digest = job(directory, each_step=lambda _: os.write(in_loop, b"."))
@@ -75,7 +81,7 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    warnings.simplefilter("error", ss.SamestepWarning)
+    fail_on_warnings()
     expected = job(arguments.directory / "unbroken")
     rows, chance = noisy_job.logged(arguments.directory / "unbroken"), random.Random(0)
     kills = during_saves = finished = attempts = 0
