@@ -34,8 +34,8 @@ class Settings:
     cwd: str
     on_cpu: bool = True
     """Whether the CPU and gloo stand in for CUDA and NCCL."""
-    offers_gpus: bool = True
-    """Whether the script's own code is then told that it has a GPU for each process."""
+    gpus: int = 0
+    """How many GPUs the script's own code is then told that it has."""
     controls: bool = True
     reference: bool = False
     restore: bool = True

@@ -34,10 +34,12 @@ class Experiment:
     scratch: Path
     steps: int | None = None
     progress: Progress = lambda *_: None
+    widest: int = 1
     _start: str | None = None
     """`torchrun` or `plain`, once the script is known to need that on every layout."""
     _as_fabric_run: bool = False
-    _offers_gpus: bool = True
+    _offer: int | None = None
+    """How many GPUs the script is told of on the CPU, if not one for each process."""
     _needed: int | None = None
     _runs: int = 0
     _feeds: dict[TrialLayout, dict[str, Any]] = field(default_factory=dict)
@@ -48,7 +50,7 @@ class Experiment:
         recording = self._record(layout, f"{layout} {label}".strip(), torchrun, options)
         if self._start is None and ("spawned" in recording.facts or needs_torchrun(recording)):
             self._start = "plain" if "spawned" in recording.facts else "torchrun"
-            if torchrun != (self._start == "torchrun"):
+            if torchrun != (self._start == "torchrun") or len(self.launcher.gpus) > 1:
                 return self.run(layout, label, **options)
         if framework := stayed_alone(recording):
             if self._as_fabric_run or framework != "fabric":
@@ -61,16 +63,25 @@ class Experiment:
         try:
             require_usable(recording, self.launcher.timeout, self._needed)
         except CheckError as error:
-            untrained = recording.ending == "failed" and not any(recording.count(Update))
-            if not (options.get("reference") and untrained and "offered-gpus" in recording.facts):
+            if not (options.get("reference") and self._offer_otherwise(recording)):
                 raise
-            # The script may have chosen something that only a real GPU can do.
-            self._offers_gpus = False
             try:
-                return self.run(layout, "with no GPU on offer", **options)
+                return self.run(layout, f"with {self._offer} GPUs on offer", **options)
             except CheckError:
                 raise error from None
         return recording
+
+    def _offer_otherwise(self, recording: Recording) -> bool:
+        """A script may insist on several GPUs, or choose something that only a real one can do."""
+        if any(recording.count(Update)) or recording.ending == "hung" or self._offer == 0:
+            return False
+        if self._offer is None and "gpu-count" in recording.facts and self._start != "plain":
+            self._offer = max(2, self.widest)
+        elif {"gpu-count", "gpu-any"} & set(recording.facts):
+            self._offer = 0
+        else:
+            return False
+        return True
 
     def _record(
         self, layout: TrialLayout, name: str, torchrun: bool, options: dict[str, Any]
@@ -89,7 +100,7 @@ class Experiment:
             supervisor=os.getpid(),
             cwd=str(self.launcher.cwd),
             on_cpu=not self.launcher.gpus,
-            offers_gpus=self._offers_gpus,
+            gpus=layout.processes if self._offer is None else self._offer,
             steps=self.steps,
             **options,
         )
@@ -99,6 +110,7 @@ class Experiment:
             settings,
             directory,
             torchrun=torchrun,
+            spawns=self._start == "plain",
             as_fabric_run=self._as_fabric_run,
             progress=lambda updates: self.progress(name, updates),
         )
@@ -180,14 +192,15 @@ def check(
     cwd = (cwd or Path.cwd()).resolve()
     command = parse_command(words, layouts, cwd, constants)
     gpus = visible_gpus(command)
-    if len(gpus) < max(layout.processes for layout in layouts):
+    widest = max(layout.processes for layout in layouts)
+    if len(gpus) < widest:
         gpus = []  # All on the CPU, since another device would compute other numbers.
     scratch = Path(tempfile.mkdtemp(prefix="samestep-")).resolve()
     try:
         sandbox = choose_sandbox(scratch, cwd, network)
         announce(sandbox.notice)
         launcher = Launcher(command, cwd, sandbox, timeout, gpus)
-        experiment = Experiment(launcher, scratch, steps, progress)
+        experiment = Experiment(launcher, scratch, steps, progress, widest)
         trials = experiment.trials(layouts)
         result = conclude(trials, shlex.join(words), accept)
         rounding = [f.layout for f in result.findings if f.cause == "rounding"]

@@ -49,6 +49,7 @@ class Launcher:
         directory: Path,
         *,
         torchrun: bool,
+        spawns: bool,
         as_fabric_run: bool,
         progress: Callable[[int], None],
     ) -> Recording:
@@ -57,6 +58,8 @@ class Launcher:
         mirror = self.sandbox.prepare(directory, self.cwd, replaced)
         self._write_settings(settings, directory, mirror)
         argv, environment = self._argv(layout, mirror), self._environment(layout, directory)
+        if spawns or not self.gpus:  # Such a script usually starts a rank for each GPU.
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[: layout.processes])
         if as_fabric_run and layout.processes > 1:
             environment |= {"LT_CLI_USED": "1", "LT_DEVICES": str(layout.processes)}
         if torchrun:
@@ -123,7 +126,6 @@ class Launcher:
             _MARK: str(directory),
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "1",
-            "CUDA_VISIBLE_DEVICES": ",".join(self.gpus[: layout.processes]),
             "TORCHDYNAMO_DISABLE": "1",
             "WANDB_MODE": "offline",
             "WANDB_DIR": str(directory / "tmp"),

@@ -38,6 +38,11 @@ class Recording:
         """Errors that are not merely a rank's news of another rank's end."""
         news = r"gloo|NCCL|Connection (closed|reset)|Timed out waiting|Dist(Backend|Network)Error"
         errors = [end for end in self.ends if end.how == "error"]
+        first = re.search(
+            r"Root Cause(?:.*\n)+?\s*rank\s*: (\d+).*\n\s*exitcode\s*: [1-9]", self.output
+        )
+        if first and all(end.rank != int(first[1]) for end in errors):
+            errors.append(End("error", rank=int(first[1])))  # SystemExit passes every hook.
         return [e for e in errors if not re.search(news, e.detail.rpartition("\n  File")[2])]
 
     @property

@@ -56,9 +56,9 @@ def answer_queries(journal: Journal) -> None:
             make = value if callable(value) else lambda *_, value=value, **__: value
             wrap(owner, name, functools.partial(answer, make), always=True)
 
-    def offer(value: Any) -> Call:
+    def offer(question: str, value: Any) -> Call:
         def make(*args: Any, **kwargs: Any) -> Any:
-            journal.fact("offered-gpus")
+            journal.fact(f"gpu-{question}")
             return value
 
         return make
@@ -72,9 +72,12 @@ def answer_queries(journal: Journal) -> None:
     )
     common: dict[str, Any] = dict.fromkeys(_NOTHING.split()) | dict.fromkeys(_ZERO.split(), 0)
     common |= {"current_stream": _Queue, "memory_stats": lambda *_, **__: defaultdict(int)}
-    if settings.offers_gpus:
-        common |= {"is_available": offer(True), "device_count": offer(settings.processes)}
-        tell(torch.accelerator, {"current_accelerator": offer(torch.device("cuda"))})
+    if settings.gpus:
+        common |= {
+            "is_available": offer("any", True),
+            "device_count": offer("count", settings.gpus),
+        }
+        tell(torch.accelerator, {"current_accelerator": offer("any", torch.device("cuda"))})
     tell(torch.accelerator, common)
     tell(torch.accelerator, dict.fromkeys(("set_device_index", "set_device_idx"), set_device))
     tell(torch.accelerator, {"current_device_index": lambda: current[0]})

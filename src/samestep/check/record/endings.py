@@ -40,15 +40,17 @@ def watch_endings(journal: Journal) -> None:
     def raised(error: BaseException) -> None:
         text = "".join(traceback.format_exception(error))
         journal.emit(End("error", text, _after_loop(journal.last_update, [], error)))
+        journal.failed = True
 
     def on_error(original: Call, kind: type, error: BaseException, *rest: Any) -> None:
         raised(error)
         original(kind, error, *rest)
 
     def leave(original: Call, status: Any = None) -> None:
-        if status not in (None, 0) and journal.caller():
-            over = _after_loop(journal.last_update, stack(), sys.exception())
-            journal.emit(End("error", "", over))
+        if status not in (None, 0) and not journal.failed:
+            error = sys.exception()
+            text = "".join(traceback.format_exception(error)) if error else ""
+            journal.emit(End("error", text, _after_loop(journal.last_update, stack(), error)))
         original(status)
 
     def spawned(original: Call, function: Call, *args: Any) -> None:

@@ -1,5 +1,6 @@
 """Put the observer in place, without importing anything before the script does."""
 
+import functools
 import gc
 import os
 import pickle
@@ -14,13 +15,14 @@ from .patching import unobserved, when_imported, wrap
 from .ranks import child_number, number_children
 
 SEED = 0x5A3E57E9
-# These run the model on stand-ins for tensors, or record every operation, the observer's too.
-_TRACERS = {
+# These run the model without training it: on stand-ins for tensors, or to record each operation,
+# which would be the observer's too, or to audit a loss.
+_UNOBSERVED = {
     "torch.jit": ("trace", "trace_module", "_get_trace_graph"),
     "torch.export": ("export", "export_for_training", "draft_export", "save", "load"),
     "torch.onnx": ("export",),
     "torch.fx": ("symbolic_trace",),
-    "torch.utils.tensorboard._pytorch_graph": ("graph",),
+    "samestep.engine.step_engine": ("StepEngine._audit", "StepEngine._audit_groups"),
 }
 
 
@@ -105,10 +107,12 @@ def _observe_torch(
             journal.fact("compiled")
         return original(*args, **kwargs)
 
-    def pause_in(module: Any) -> None:
-        for name in _TRACERS[module.__name__]:
-            wrap(module, name, unobserved)
-
     wrap(torch, "compile", compiling)
-    for tracer in _TRACERS:
-        when_imported(tracer, pause_in)
+    for module in _UNOBSERVED:
+        when_imported(module, _pause_in)
+
+
+def _pause_in(module: Any) -> None:
+    for path in _UNOBSERVED[module.__name__]:
+        *owners, name = path.split(".")
+        wrap(functools.reduce(getattr, owners, module), name, unobserved)

@@ -56,6 +56,7 @@ class Journal:
         self.settings = settings
         self.store = Path(settings.store)
         self.collectives = 0
+        self.failed = False
         self._cwd = settings.cwd
         self.last_update: list[Place] = []
         self._files: dict[int, int] = {}

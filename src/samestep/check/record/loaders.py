@@ -97,7 +97,9 @@ class Loaders:
         wrap(_utils.fetch._MapDatasetFetcher, "fetch", self._fetch)
         wrap(_utils.fetch._IterableDatasetFetcher, "fetch", self._fetch)
         wrap(dataloader.DataLoader, "__iter__", self._iterate)
-        wrap(dataloader._BaseDataLoaderIter, "__next__", self._next)
+        wrap(
+            dataloader._BaseDataLoaderIter, "__next__", self._next, always=True
+        )  # Opens envelopes.
 
     @property
     def loading(self) -> bool:

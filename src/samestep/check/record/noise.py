@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.data import get_worker_info
 
 from ..events import Draw
@@ -128,10 +127,7 @@ class Noise:
 
     def _note(self, kind: str, state: str, library: Any) -> None:
         """`library` is the module whose global generator drew, if it was one of those."""
-        # samestep's audit repeats one seed on all ranks, and trains on none of it.
-        modes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
-        is_audit = any(home.startswith("samestep.engine.audit") for home in modes)
-        if not self._forwards.in_backward and torch.is_grad_enabled() and not is_audit:
+        if not self._forwards.in_backward and torch.is_grad_enabled():
             self._noted.add(kind)
             self._journal.emit(
                 Draw(kind, state, self._journal.line(), self._seeded_at.get(id(library)))

@@ -4,6 +4,7 @@ import functools
 import importlib.abc
 import importlib.machinery
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ class _Observer(threading.local):
 
 
 observer = _Observer()
+os.register_at_fork(after_in_child=lambda: vars(observer).clear())
 
 
 def unobserved(original: Call, /, *args: Any, **kwargs: Any) -> Any:

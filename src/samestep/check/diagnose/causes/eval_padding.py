@@ -79,9 +79,10 @@ def _limited(case: Case, reference: Study) -> bool:
         )
         sizes = len(ours.contents), len(twin.contents)
         if cut_short and full and counted and max(sizes) >= 1.2 * min(sizes):
+            where = ours.loop if len(ours.batches) > 1 else ours.where
             limit = max(len(ours.batches), len(twin.batches))
             evidence = (
-                f"The evaluation stops after {limit} micro-batches, so its score covers {sizes[0]} "
+                f"The evaluation stops after {limit} micro-batch(es), so its score covers {sizes[0]} "
                 f"samples, where that of {reference.layout} covers {sizes[1]}."
             )
             fix = (
@@ -90,7 +91,7 @@ def _limited(case: Case, reference: Study) -> bool:
             if case.framework == "lightning":
                 fix = "limit_val_batches counts micro-batches. Validate on a fixed subset instead."
             case.report(
-                "eval-padding", ours.position, case.configured_at or ours.loop, evidence, fix, _OURS
+                "eval-padding", ours.position, case.configured_at or where, evidence, fix, _OURS
             )
             return True
     return False
