@@ -9,7 +9,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 ONE, TWO, ALL = "1x12x1,1x3x4", "1x12x1,2x3x2", "1x12x1,1x3x4,2x3x2"
 
 # (script and variations, layouts, faults)
-QUICK = [
+PAIRS = [
     ("tagger", ALL, ""),
     ("tagger long-window", TWO, "batch-size"),
     ("tagger odd-size", TWO, "data-coverage"),
@@ -32,7 +32,8 @@ QUICK = [
     ("classifier tail flush undivided-penalty", ONE, "tail-window loss-scale"),
     ("classifier workers own-generator tail leak", ONE, "shared-rng tail-window"),
     ("classifier clip-local sum-ranks evaluate", TWO, "clip-order loss-scale eval-padding"),
-    ("tokens fp16 fused checkpoint random estimate", TWO, ""),
+    ("tokens fp16 fused checkpoint random", TWO, ""),
+    ("tokens estimate", ONE, "eval-padding"),
     (
         "tokens fp16 overflow always-tick no-unscale one-order",
         ONE,
@@ -51,9 +52,6 @@ QUICK = [
     ),
     ("with_fabric undivided", "1x3x4", "loss-scale"),
     ("with_trainer kwargs", "1x3x4", "loss-scale"),
-]
-
-SOAK = [
     ("tagger masking", ALL, ""),
     ("tagger masking own-count", ALL, "mean-of-means"),
     ("tagger own-count", "2x3x2", "mean-of-means"),
@@ -130,7 +128,7 @@ SOAK = [
     ("tokens fp16 undivided", ALL, "loss-scale"),
     ("tokens numpy", ALL, ""),
     ("tokens numpy undivided", TWO, "loss-scale"),
-    ("tokens random one-seed", TWO, "data-coverage shared-rng"),
+    ("tokens random one-seed", TWO, "shared-rng"),
     ("tokens unsharded", TWO, "data-coverage"),
     ("tokens fsdp", TWO, ""),
     ("tokens fsdp ignore undivided", TWO, "mean-of-means loss-scale"),
@@ -163,7 +161,7 @@ SOAK = [
     ("streams packed", ALL, ""),
     ("streams packed own-count", ALL, "mean-of-means"),
     ("streams teacher", ALL, ""),
-    ("streams teacher eager-teacher", ONE, "unexplained"),
+    ("streams teacher eager-teacher", ONE, "state-clock"),
     ("streams replacement", ALL, ""),
     ("streams diffusion", ALL, ""),
     ("streams diffusion own-count", ONE, "mean-of-means"),
@@ -201,7 +199,57 @@ SOAK = [
     ("with_fabric no-devices no-launch", TWO, ""),
     ("with_accelerate no-cpu", TWO, ""),
     ("with_trainer class-weights", TWO, "mean-of-means"),
+    ("with_lightning gpu", TWO, ""),
+    ("with_lightning few-batches", ONE, "eval-padding"),
+    ("carried teacher decay", ALL, ""),
+    ("carried shadow", ONE, ""),
+    ("carried eager-teacher", ONE, "state-clock"),
+    ("carried eager-teacher", "1x3x4", "state-clock"),
+    ("carried eager-shadow", ONE, "state-clock"),
+    ("carried eager-decay", ONE, "state-clock"),
+    ("carried moving-buffer", ONE, "state-clock"),
+    ("carried own-split", TWO, "data-coverage"),
+    ("carried rate-by-batch few-batches print-last", ONE, "scheduler-clock eval-padding"),
+    ("carried divided-again bar print-last", ONE, "loss-scale"),
+    ("carried print-last", "1x3x4", ""),
+    ("rollouts", "1x12x1,2x6x1", ""),
+    ("rollouts own-mean", "1x12x1,2x6x1", "coupled-loss"),
+    ("rollouts own-mean", ONE, ""),
+    ("rollouts one-seed", "1x12x1,2x6x1", "shared-rng"),
+    ("documents", ONE, ""),
+    ("documents one-context", ONE, "coupled-loss"),
+    ("documents whole-stream", ONE, "data-coverage"),
+    ("documents generated", ONE, ""),
+    ("documents generated one-seed", ONE, "shared-rng"),
+    ("on_gpus", TWO, ""),
+    ("on_gpus fork no-unscale", TWO, "clip-order"),
+    ("on_gpus spawn", "2x3x2", ""),
+    ("on_gpus pooled-norm", "1x12x1,2x6x1", ""),
 ]
+
+# These also run in the default suite, so that every part of the observer does.
+LIVE = {
+    ("tagger no-world one-seed padded-validation", TWO),
+    ("tagger own-count eager-schedule no-set-epoch", ONE),
+    ("tagger early-clip log-last drop-tail", ONE),
+    ("classifier penalty noise augment hand-clip drop evaluate trim", TWO),
+    ("classifier batch-norm class-weights", ONE),
+    ("classifier dice", ONE),
+    ("classifier workers own-generator tail leak", ONE),
+    ("tokens fp16 overflow always-tick no-unscale one-order", ONE),
+    ("tokens reentrant ignore numpy", TWO),
+    ("adversarial undivided", ONE),
+    ("with_samestep augment two-terms", TWO),
+    ("with_accelerate early-clip log-last", "1x3x4"),
+    ("with_lightning class-weights log-steps batch-interval", ONE),
+    ("with_trainer kwargs", "1x3x4"),
+    ("carried eager-teacher", "1x3x4"),
+    ("carried own-split", TWO),
+    ("carried rate-by-batch few-batches print-last", ONE),
+    ("rollouts own-mean", "1x12x1,2x6x1"),
+    ("documents one-context", ONE),
+    ("on_gpus fork no-unscale", TWO),
+}
 
 
 def command(python, words):

@@ -8,12 +8,16 @@ from html.parser import HTMLParser
 import pytest
 from click.testing import CliRunner
 
-from samestep.check.command import require_gpus
+from samestep.check import experiment
+from samestep.check.diagnose.conclude import conclude
+from samestep.check.events import Update
 from samestep.check.layouts import parse_layouts, telling_layouts
+from samestep.check.report.page import to_html
 from samestep.cli.check import check
 from samestep.testing import CheckError, assert_layout_invariant
 
-from .pairs import ONE, command
+from .pairs import ALL, ONE, command
+from .recordings import load
 
 TRAIN = """
 import os, sys, torch
@@ -25,7 +29,7 @@ net.forward = layer.forward
 optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
 for batch in torch.randn(3, 4, 4):
     for x in batch.split(rows):
-        net(x).square().mean().backward()
+        net(x).square().mean().backward()  # [red]<i>
     optimizer.step()
     optimizer.zero_grad()
 """
@@ -57,6 +61,9 @@ def samestep_check(tmp_path, monkeypatch):
         ("--layouts 1x4x1, 1x2x2 -- python train.py", "1x4x1 and 1x2x2 would run the very same"),
         ("--layouts 1x4x1 -- torchrun train.py", "starts the processes itself"),
         ("--layouts 1x4x1 -- python -I train.py", "cannot observe Python started with -I"),
+        ("--layouts 1x4x1 --set rows train.py", "is not NAME=VALUE"),
+        ("--layouts 1x4x1 --set ROWS=2 train.py", "train.py assigns no ROWS"),
+        ("--layouts 1x4x1 --set rows={rows} train.py", "unknown placeholder"),
         ("--layouts 1x4x1 --accept typo train.py", "'typo' is not one of"),
         ("--layouts 1x4x1 --json no/such/file.json train.py", "its folder is missing"),
     ],
@@ -165,7 +172,8 @@ def test_a_fault_in_the_terminal_as_json_and_as_a_page(samestep_check, python, t
     [finding] = document["findings"]
     assert document["format"] == 1
     assert "2 times 1x4x1's" in finding.pop("evidence")
-    assert finding.pop("fix").index("DDP") < 100
+    assert finding.pop("fix").startswith("Divide this term by the accumulation count")
+    assert "> 11 |     net(x).square().mean().backward()  # [red]<i>" in result.stdout
     assert finding == {
         "cause": "loss-scale",
         "severity": "fault",
@@ -178,8 +186,34 @@ def test_a_fault_in_the_terminal_as_json_and_as_a_page(samestep_check, python, t
     page = Page((tmp_path / "a report.html").read_text())
     assert "<script>alert(1)</script>.weight" in page.text
     assert name in page.text
-    assert not {"script", "b"} & set(page.tags)
-    assert [source[:11] for source in page.sources] == ["data:image/"] * 2
+    assert not {"script", "b", "i"} & set(page.tags)
+    assert "backward()  # [red]<i>" in page.text
+    assert page.tags.index("article") < page.tags.index("img") < page.tags.index("table")
+    assert [source[:11] for source in page.sources] == ["data:image/"]
+
+
+@pytest.mark.parametrize(
+    ("words", "layouts", "captions"),
+    [
+        ("tagger", ALL, ["Each gradient"]),
+        ("carried rate-by-batch few-batches print-last", ONE, ["learning rate", "'s loss by"]),
+        ("tagger lone-barrier", ALL, []),
+    ],
+)
+def test_a_page_has_the_plots_of_its_findings_and_no_table_of_rounding(words, layouts, captions):
+    page = Page(to_html(conclude(load(words, layouts), words, ())))
+    assert len(page.sources) == len(captions)
+    assert all(caption in page.text for caption in captions)
+    assert "table" not in page.tags
+
+
+def test_ranks_that_part_before_any_update_still_get_a_page():
+    [trial] = trials = load("tagger unseen-clash", "2x3x2")
+    trial.own.ranks = [
+        events[: next(i for i, e in enumerate(events) if isinstance(e, Update))]
+        for events in trial.own.ranks
+    ]
+    assert "1 fault found in 0 updates" in Page(to_html(conclude(trials, "", ()))).text
 
 
 def test_an_accepted_cause_is_reported_but_passes(samestep_check, python):
@@ -208,12 +242,11 @@ def test_chosen_layouts_keep_the_batch_and_split_it(size):
     assert (layouts[-1].processes > 1) == (size % 7 != 0)
 
 
-def test_more_processes_than_gpus_offers_the_cpu():
-    layouts = parse_layouts("1x4x1,2x2x1")
-    require_gpus(layouts, gpus=0)
-    require_gpus(layouts, gpus=2)
-    with pytest.raises(CheckError, match=r"2x2x1 needs 2 .* 1 GPU.*CUDA_VISIBLE_DEVICES="):
-        require_gpus(layouts, gpus=1)
+@pytest.mark.parametrize(("layouts", "used"), [("1x4x1,2x2x1", ["3", "5"]), ("1x6x1,3x2x1", [])])
+def test_with_too_few_gpus_every_layout_runs_on_the_cpu(monkeypatch, layouts, used):
+    monkeypatch.setattr(experiment, "visible_gpus", lambda command: ["3", "5"])
+    with experiment.open_experiment([__file__], parse_layouts(layouts)) as opened:
+        assert opened.launcher.gpus == used
 
 
 def test_the_checker_loads_neither_torch_nor_the_engine():

@@ -3,18 +3,24 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from samestep.check import experiment
+from samestep.check.errors import CheckError
 from samestep.check.experiment import check
 from samestep.check.layouts import parse_layouts
+from samestep.check.sandbox.choose import Sandbox, works
 
 CARELESS = """
-import bz2, os, pathlib, shutil, sqlite3, sys
+import bz2, os, pathlib, shutil, sqlite3, subprocess, sys
 import numpy, safetensors.numpy, safetensors.torch, tokenizers, torch
 
 net = torch.nn.Linear(2, 1)
@@ -57,6 +63,8 @@ os.mkdir("kept")
 assert os.listdir("kept") == []
 pathlib.Path("kept/new").touch()
 sqlite3.connect("runs.db").execute("create table runs (name)")
+subprocess.run("echo new > by-shell; rm removed; echo new > kept/other", shell=True, check=True)
+assert read("by-shell") == "new\\n" and not os.path.exists("removed")
 """
 
 
@@ -67,12 +75,26 @@ def snapshot(folder):
     }
 
 
-def test_files_are_as_they_were_and_no_run_sees_another(python, tmp_path, monkeypatch):
+@pytest.fixture(params=["overlay", "overlay in memory", "locked mirror", "mirror"])
+def files(request, tmp_path, monkeypatch):
+    """Each kind of protection in turn, and not only this system's strongest."""
+    use(Sandbox(files=request.param), tmp_path, monkeypatch)
+    return request.param
+
+
+def use(sandbox, folder, monkeypatch):
+    with tempfile.TemporaryDirectory() as scratch:
+        if not works(sandbox, Path(scratch), folder):
+            pytest.skip(f"this system does not allow {sandbox}")
+    monkeypatch.setattr(experiment, "choose_sandbox", lambda *_: sandbox)
+
+
+def test_files_are_as_they_were_and_no_run_sees_another(files, python, tmp_path, monkeypatch):
     work = tmp_path / "work"
     (work / "kept/a").mkdir(parents=True)
     old = (
         "model.pt model.safetensors array.npy text.bz2 notes.txt target swap moved kept/a/b ../far "
-        "array.safetensors scripted.pt tokenizer.json"
+        "array.safetensors scripted.pt tokenizer.json by-shell removed"
     )
     for name in old.split():
         (work / name).write_text("old")
@@ -89,13 +111,75 @@ def test_files_are_as_they_were_and_no_run_sees_another(python, tmp_path, monkey
     assert snapshot(tmp_path) == before
 
 
+TRAINS = """
+import torch
+net = torch.nn.Linear(2, 1)
+net(torch.ones(1, 2)).backward()
+torch.optim.SGD(net.parameters(), lr=0.1).step()
+"""
+
+
+def test_a_file_that_another_process_makes_meanwhile_stays(files, python, tmp_path):
+    (tmp_path / "train.py").write_text(f"import os; os.makedirs('out', exist_ok=True){TRAINS}")
+
+    def meanwhile(name, updates):
+        if updates:
+            assert not (tmp_path / "out").exists() or (tmp_path / "out/theirs").exists()
+            (tmp_path / "out").mkdir(exist_ok=True)
+            (tmp_path / "out/theirs").touch()
+
+    check([python, "train.py"], parse_layouts("1x1x1"), cwd=tmp_path, progress=meanwhile)
+    assert (tmp_path / "out/theirs").exists()
+
+
+UPLOADS = """
+import socket, subprocess, sys
+port = sys.argv[1]
+if sys.argv[2] == "closed":
+    subprocess.run(["bash", "-c", f"echo weights > /dev/tcp/127.0.0.1/{port}"])
+socket.create_connection(("127.0.0.1", int(port))).sendall(b"weights")
+"""
+
+
+@pytest.mark.parametrize("network", ["closed", "filtered"])
+def test_nothing_reaches_a_server_without_the_option(network, python, tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text(TRAINS + UPLOADS)
+    (tmp_path / "early.py").write_text(UPLOADS + TRAINS)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        port = str(server.getsockname()[1])
+
+        def run(script, **options):
+            words = [python, script, port, network]
+            return check(words, parse_layouts("1x1x1"), cwd=tmp_path, **options)
+
+        with monkeypatch.context() as patch:
+            use(Sandbox(network=network), tmp_path, patch)
+            assert f"127.0.0.1:{port} was refused" in " ".join(run("late.py").unchecked)
+            with pytest.raises(CheckError, match=f"reach 127.0.0.1:{port}.* only with --network"):
+                run("early.py")
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+        run("late.py", network=True)
+        with server.accept()[0] as connection:
+            assert connection.recv(7) == b"weights"
+
+
+def test_wandb_stays_offline_whatever_its_settings_say(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import wandb\n"
+        "settings = wandb.Settings(mode='online', base_url='http://127.0.0.1:9')\n"
+        f"assert wandb.init(settings=settings).offline{TRAINS}"
+    )
+    assert check([python, "train.py"], parse_layouts("1x1x1"), cwd=tmp_path).steps == 1
+
+
 LINGERING = """
 import os, subprocess, sys, time
 sleep = [sys.executable, "-c", "import time; time.sleep(600)"]
 child = subprocess.Popen(sleep, start_new_session=True)
-with open("pids.part", "w") as file:
-    print(os.getpid(), child.pid, file=file)
-os.rename("pids.part", "pids")
+open("started", "w").close()
 time.sleep(600)
 """
 
@@ -117,10 +201,9 @@ def test_no_process_outlives_an_interrupted_check(tmp_path, number):
         # A shell that runs the tests in the background has them ignore Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while not (tmp_path / "pids").exists():
+    while len(family := psutil.Process(checker.pid).children(recursive=True)) < 2:
         assert checker.poll() is None
         time.sleep(0.05)
-    family = [psutil.Process(int(pid)) for pid in (tmp_path / "pids").read_text().split()]
 
     checker.send_signal(number)
     status = checker.wait()
@@ -130,6 +213,6 @@ def test_no_process_outlives_an_interrupted_check(tmp_path, number):
             time.sleep(0.05)
     else:
         assert status == 2
-        assert not (tmp_path / "pids").exists()
         assert not list((tmp_path / "scratch").iterdir())
     assert not any(map(is_alive, family))
+    assert not (tmp_path / "started").exists()

@@ -1,16 +1,17 @@
 """Watching a script does not change it."""
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
 from samestep.check import events
-from samestep.check.command import parse_command
 from samestep.check.diagnose.conclude import conclude
-from samestep.check.experiment import Experiment
+from samestep.check.experiment import open_experiment
 from samestep.check.layouts import parse_layouts
 
 from .pairs import command
@@ -18,10 +19,15 @@ from .pairs import command
 soak = pytest.mark.soak
 
 
-def experiment(words, layout, folder):
-    scratch = folder / ("longer-than-a-socket-allows" * 4)  # As TMPDIR is on macOS.
+@pytest.fixture
+def experiment(tmp_path, monkeypatch):
+    scratch = tmp_path / ("longer-than-a-socket-allows" * 4)  # As TMPDIR is on macOS.
     scratch.mkdir()
-    return Experiment(parse_command(words, [layout], folder), folder, scratch, steps=999)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    with contextlib.ExitStack() as stack:
+        yield lambda words, layout: stack.enter_context(
+            open_experiment(words, [layout], cwd=tmp_path, steps=999)
+        )
 
 
 @pytest.mark.parametrize(
@@ -33,11 +39,13 @@ def experiment(words, layout, folder):
         pytest.param("classifier drop autograd python-noise", "2x3x2", marks=soak),
     ],
 )
-def test_with_no_controls_a_script_ends_on_the_same_bits(tmp_path, monkeypatch, words, text):
+def test_with_no_controls_a_script_ends_on_the_same_bits(
+    experiment, tmp_path, monkeypatch, words, text
+):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     [layout] = parse_layouts(text)
-    trial = experiment(command(sys.executable, words), layout, tmp_path)
-    plain = trial.command.argv(layout)
+    trial = experiment(command(sys.executable, words), layout)
+    plain = trial.launcher.command.argv(layout)
     if layout.processes > 1:
         plain[1:1] = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
@@ -70,13 +78,15 @@ print(os.environ["THEIRS"], os.environ["WANDB_MODE"])
 """
 
 
-def test_torchscript_pickle_and_another_sitecustomize_still_work(python, tmp_path, monkeypatch):
+def test_torchscript_pickle_and_another_sitecustomize_still_work(
+    experiment, python, tmp_path, monkeypatch
+):
     (tmp_path / "sitecustomize.py").write_text("import os; os.environ['THEIRS'] = 'ran'")
     (tmp_path / "train.py").write_text(SCRIPTED)
     monkeypatch.setenv("PYTHONPATH", os.fspath(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "online")
     [layout] = parse_layouts("1x2x1")
-    recording = experiment([python, "train.py"], layout, tmp_path).run(layout)
+    recording = experiment([python, "train.py"], layout).run(layout)
     assert "ran offline" in recording.output
 
 
@@ -96,11 +106,13 @@ for index, x in enumerate(torch.randn(20, 4).split(rows), 1):
 
 
 @soak
-def test_weights_stay_under_the_disk_cap_and_later_updates_are_still_compared(python, tmp_path):
+def test_weights_stay_under_the_disk_cap_and_later_updates_are_still_compared(
+    experiment, python, tmp_path
+):
     (tmp_path / "train.py").write_text(LARGE)
     layouts = parse_layouts("1x4x1,1x2x2")
     words = [python, "train.py", "{micro_batch}", "{accumulation}"]
-    result = conclude(experiment(words, layouts[0], tmp_path).trials(layouts), "", ())
+    result = conclude(experiment(words, layouts[0]).trials(layouts), "", ())
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.weights"))
     assert events.WEIGHTS_CAP / 2 < stored <= events.WEIGHTS_CAP
     assert (result.failures, result.compared) == ([], {"1x2x2": 5})

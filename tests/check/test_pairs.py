@@ -6,17 +6,24 @@ import sys
 import pytest
 import torch
 
+from samestep.check.diagnose.conclude import conclude
 from samestep.check.experiment import check
 from samestep.check.layouts import parse_layouts
 
-from .pairs import ALL, ONE, QUICK, SCRIPTS, SOAK, command
+from .pairs import ALL, LIVE, ONE, PAIRS, SCRIPTS, TWO, command
+from .recordings import load
 
-# The comment that marks the line at which a cause must be reported, where a script has one.
-MARKS = {
-    "mean-of-means": "# the loss",
-    "clip-order": "# the clip",
-    "logged-value": "# the log",
-    "rank-desync": "# alone",
+# A comment marks the line at which a cause must be reported: `# cause`, or `# cause: variation`.
+OTHER_MARKS = {"mean-of-means": "the loss", "clip-order": "the clip", "logged-value": "the log"}
+# Advice may use a word only about a script whose text has the thing.
+NEEDS = {
+    "scheduler": "lr_scheduler",
+    "sampler": "Sampler|lightning|Trainer",
+    "GradScaler|unscale": "GradScaler",
+    "DDP": "DistributedDataParallel|lightning|ccelerate|Trainer",
+    "padding|padded": "pad_sequence|Sampler|lightning|ccelerate|resize",
+    "evaluat|validat": "eval|validat",
+    "BatchNorm": "BatchNorm",
 }
 
 
@@ -25,28 +32,83 @@ def run(python, words, layouts, folder, **options):
     return check(command(python, words), parse_layouts(layouts), cwd=folder, **options)
 
 
-def line_of(finding):
-    name, number = finding.where.split(":")
-    return (SCRIPTS / name).read_text().splitlines()[int(number) - 1]
+def stored(words, layouts):
+    return conclude(load(words, layouts), words, ())
 
 
-@pytest.mark.parametrize(
-    ("words", "layouts", "faults"),
-    [*QUICK, *(pytest.param(*case, marks=pytest.mark.soak) for case in SOAK)],
-)
-def test_faults_are_named(python, tmp_path, words, layouts, faults):
-    result = run(python, words, layouts, tmp_path)
+def marked_lines(words, cause):
+    script, *variations = words.split()
+    found = {}
+    for number, line in enumerate((SCRIPTS / f"{script}.py").read_text().splitlines(), 1):
+        mark, _, variation = line.partition("  # ")[2].partition(": ")
+        if cause in mark.split() or mark == OTHER_MARKS.get(cause):
+            found[variation] = f"{script}.py:{number}"
+    return [found[name] for name in (*variations, "") if name in found][:1]
+
+
+def assert_right(result, words, faults):
     assert {finding.cause for finding in result.failures} == set(faults.split())
-    assert not list(tmp_path.iterdir())
+    printed = [finding for finding in result.findings if finding.cause == "printed-value"]
+    if words.startswith("carried"):
+        assert bool(printed) == ("print-last" in words)
     source = (SCRIPTS / f"{words.split()[0]}.py").read_text()
-    for finding in result.failures:
-        line = line_of(finding)
-        if (words, layouts, faults) in QUICK and MARKS.get(finding.cause, "\0") in source:
-            assert MARKS[finding.cause] in line
+    for finding in (*result.failures, *printed):
+        assert marked_lines(words, finding.cause) in ([], [finding.where])
+        advice = finding.fix.partition(" With samestep")[0]
+        for word, thing in NEEDS.items():
+            assert not re.search(word, advice) or re.search(thing, source), advice
     if "blocks" in words:  # It has no loader and an order of its own, and the verdict says so.
         assert "Gradients could not be compared on 2x3x2" in result.verdict
     elif not faults:
         assert all(result.compared.values()), "a pass must rest on gradients that were compared"
+
+
+@pytest.mark.parametrize(("words", "layouts", "faults"), PAIRS)
+def test_faults_are_named_in_a_stored_recording(words, layouts, faults):
+    assert_right(stored(words, layouts), words, faults)
+
+
+@pytest.mark.parametrize(
+    ("words", "layouts", "faults"),
+    [pytest.param(*pair, marks=() if pair[:2] in LIVE else pytest.mark.soak) for pair in PAIRS],
+)
+def test_faults_are_named_in_a_run(python, tmp_path, words, layouts, faults):
+    assert_right(run(python, words, layouts, tmp_path), words, faults)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("words", "layouts", "faults"), PAIRS[::3])
+def test_the_counts_of_a_report_agree(words, layouts, faults):
+    result = stored(words, layouts)
+    assert result.verdict.startswith(f"{len(result.failures) or 'No'} fault")
+    for layout, compared in result.compared.items():
+        pattern = rf"gradients of (\d+) of {result.steps} updates on {layout}"
+        left_out = re.findall(pattern, " ".join(result.unchecked))
+        assert compared + sum(map(int, left_out)) == result.steps
+
+
+@pytest.mark.parametrize(
+    ("words", "layouts", "fix"),
+    [
+        ("carried rate-by-batch few-batches print-last", ONE, "from the number of updates"),
+        ("tagger own-count eager-schedule no-set-epoch", ONE, "Step the scheduler once"),
+        ("carried divided-again bar print-last", ONE, "Remove this factor"),
+        ("carried own-split", TWO, "the same seed on every rank"),
+        ("documents whole-stream", ONE, "get_worker_info().id"),
+        ("tokens fp16 overflow always-tick no-unscale one-order", ONE, "scaler.unscale_"),
+    ],
+)
+def test_the_fix_fits_the_script(words, layouts, fix):
+    assert any(fix in finding.fix for finding in stored(words, layouts).failures)
+
+
+def test_a_report_says_what_stood_in_and_what_was_not_checked():
+    result = stored("on_gpus", TWO)
+    assert "ran on the CPU and gloo" in result.controls[0]
+    assert "A resume" in " ".join(result.unchecked)
+    assert "gloo" not in " ".join(stored("tagger", ALL).controls)
+    unjudged = stored("tables masked blocks", TWO).unchecked
+    assert any("The gradients of" in text and "no DataLoader" in text for text in unjudged)
 
 
 @pytest.mark.soak
@@ -75,7 +137,7 @@ def test_the_evidence_gives_the_true_ratio_of_weights(python, tmp_path):
 
 def test_noise_is_noted_and_rounding_is_measured_by_dtype(python, tmp_path):
     full = run(python, "classifier drop unseeded data-parallel", ONE, tmp_path, growth=True)
-    half = run(python, "classifier bf16", ONE, tmp_path)
+    half = stored("classifier bf16", ALL)
 
     notes = {finding.cause: finding for finding in full.findings}
     assert set(notes) == {"random-noise", "unseeded", "data-parallel", "rounding"}
@@ -86,8 +148,7 @@ def test_noise_is_noted_and_rounding_is_measured_by_dtype(python, tmp_path):
     assert 2e-4 < half.floor < 2e-2
 
 
-def test_one_layout_says_what_it_cannot_see(python, tmp_path):
-    result = run(python, "classifier", "1x3x4", tmp_path)
-    assert not result.failures
+def test_one_layout_says_what_it_cannot_see():
+    result = stored("carried print-last", "1x3x4")
     assert any("needs a comparison" in text for text in result.unchecked)
     assert any("several processes" in text for text in result.unchecked)

@@ -1,9 +1,10 @@
 """The check from end to end: which runs to make, and in what order."""
 
+import contextlib
 import os
 import shlex
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -164,50 +165,60 @@ class Experiment:
             trial.free = None  # Only the note on rounding is the poorer for it.
 
 
-def check(
+@contextlib.contextmanager
+def open_experiment(
     words: Sequence[str],
     layouts: Sequence[TrialLayout],
     *,
     steps: int | None = None,
-    accept: Collection[str] = (),
     timeout: float = TIMEOUT,
     cwd: Path | None = None,
     constants: Sequence[str] = (),
     network: bool = False,
-    announce: Callable[[str], None] = lambda _: None,
     progress: Progress = lambda *_: None,
-    growth: bool = True,
-) -> CheckResult:
-    """Run a script under each layout and name what differs. The first is the reference.
-
-    `announce` is told what trials can touch, before the first. With `growth`, a script with no
-    fault is run once more, to see how fast rounding grows.
-    """
+) -> Iterator[Experiment]:
+    """Choose the device and the sandbox, and keep a scratch folder for as long as they are used."""
     if os.name != "posix":
         raise CheckError("The check runs on Linux and macOS. On Windows, use WSL.")
-    if unknown := sorted(set(accept) - set(CAUSES)):
-        raise CheckError(f"{unknown[0]!r} is not a cause. The causes are: {', '.join(CAUSES)}.")
     if (steps is not None and steps < 1) or not timeout > 0:
         raise CheckError("The number of steps and the timeout must be above zero.")
     cwd = (cwd or Path.cwd()).resolve()
     command = parse_command(words, layouts, cwd, constants)
-    gpus = visible_gpus(command)
-    widest = max(layout.processes for layout in layouts)
+    gpus, widest = visible_gpus(command), max(layout.processes for layout in layouts)
     if len(gpus) < widest:
         gpus = []  # All on the CPU, since another device would compute other numbers.
     scratch = Path(tempfile.mkdtemp(prefix="samestep-")).resolve()
     try:
-        sandbox = choose_sandbox(scratch, cwd, network)
-        announce(sandbox.notice)
-        launcher = Launcher(command, cwd, sandbox, timeout, gpus)
-        experiment = Experiment(launcher, scratch, steps, progress, widest)
+        launcher = Launcher(command, cwd, choose_sandbox(scratch, cwd, network), timeout, gpus)
+        yield Experiment(launcher, scratch, steps, progress, widest)
+    finally:
+        remove_scratch(scratch)
+
+
+def check(
+    words: Sequence[str],
+    layouts: Sequence[TrialLayout],
+    *,
+    accept: Collection[str] = (),
+    announce: Callable[[str], None] = lambda _: None,
+    growth: bool = True,
+    **options: Any,
+) -> CheckResult:
+    """Run a script under each layout and name what differs. The first is the reference.
+
+    `announce` is told what trials can touch, before the first. With `growth`, a script with no
+    fault is run once more, to see how fast rounding grows. `options` are `open_experiment`'s.
+    """
+    if unknown := sorted(set(accept) - set(CAUSES)):
+        raise CheckError(f"{unknown[0]!r} is not a cause. The causes are: {', '.join(CAUSES)}.")
+    with open_experiment(words, layouts, **options) as experiment:
+        launcher = experiment.launcher
+        announce(launcher.sandbox.notice)
         trials = experiment.trials(layouts)
         result = conclude(trials, shlex.join(words), accept)
         rounding = [f.layout for f in result.findings if f.cause == "rounding"]
         if growth and rounding and all(f.severity == "note" for f in result.findings):
             experiment.run_free(trials[result.layouts.index(rounding[0])])
             result = conclude(trials, shlex.join(words), accept)
-    finally:
-        remove_scratch(scratch)
-    quote_lines(result, [cwd, (cwd / command.target[-1]).parent])
+    quote_lines(result, [launcher.cwd, (launcher.cwd / launcher.command.target[-1]).parent])
     return result

@@ -39,9 +39,10 @@ class Classifier(lightning.LightningModule):
 
 
 lightning.seed_everything(0)
-trainer = lightning.Trainer(
-    accelerator="cpu",
-    devices=WORLD,
+trainer = lightning.Trainer(  # step-axis: batch-interval
+    accelerator="gpu" if "gpu" in ON else "cpu",
+    devices=-1 if "gpu" in ON else WORLD,
+    limit_val_batches=1 if "few-batches" in ON else 1.0,
     max_epochs=2,
     precision="bf16-mixed" if "bf16" in ON else "32-true",
     accumulate_grad_batches=1 if "manual" in ON else ACCUMULATION,

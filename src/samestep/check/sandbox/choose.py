@@ -120,15 +120,15 @@ def remove_scratch(folder: Path) -> None:
 def choose_sandbox(scratch: Path, cwd: Path, network: bool) -> Sandbox:
     sandbox = Sandbox(network="open" if network else "filtered")
     if sys.platform == "linux":
-        if not network and _works(closed := Sandbox(network="closed"), scratch, cwd):
+        if not network and works(closed := Sandbox(network="closed"), scratch, cwd):
             sandbox = closed
         for files in ("overlay", "overlay in memory", "locked mirror"):
-            if _works(stronger := dataclasses.replace(sandbox, files=files), scratch, cwd):
+            if works(stronger := dataclasses.replace(sandbox, files=files), scratch, cwd):
                 return stronger
     return sandbox
 
 
-def _works(sandbox: Sandbox, scratch: Path, cwd: Path) -> bool:
+def works(sandbox: Sandbox, scratch: Path, cwd: Path) -> bool:
     directory = Path(tempfile.mkdtemp(dir=scratch))
     try:
         subprocess.run(

@@ -1,7 +1,6 @@
 """The Linux calls that Python has no binding for. None needs privileges."""
 
 import ctypes
-import fcntl
 import os
 import socket
 import struct
@@ -12,7 +11,6 @@ MOUNTS, NETWORK, _USER = 0x20000, 0x40000000, 0x10000000
 BIND, RECURSIVE, PRIVATE = 0x1000, 0x4000, 0x40000
 # These calls have the same numbers on every architecture.
 _MOUNT_SETATTR, _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 442, 444, 445, 446
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, *arguments: int | str | bytes | None) -> int:
@@ -20,7 +18,7 @@ def _call(name: str, *arguments: int | str | bytes | None) -> int:
         ctypes.c_long(a) if isinstance(a, int) else os.fsencode(a) if isinstance(a, str) else a
         for a in arguments
     ]
-    result: int = getattr(_libc, name)(*converted)
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*converted)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
@@ -68,7 +66,7 @@ def make_read_only(target: str) -> None:
 def start_loopback() -> None:
     set_flags, up = 0x8914, 1
     with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+        _call("ioctl", handle.fileno(), set_flags, struct.pack("16sH22x", b"lo", up))
 
 
 def allow_writes_only_in(folders: Iterable[str]) -> None:

@@ -5,17 +5,18 @@ to change, and a file becomes a copy. So nothing real is ever written or removed
 """
 
 import contextlib
-import fcntl
 import io
 import itertools
 import os
 import stat
+import threading
 from collections.abc import Iterable, Iterator
 
 # The shield wraps these names, and calls this module.
 _open, _lstat, _readlink, _listdir, _rename = io.open, os.lstat, os.readlink, os.listdir, os.rename
 _mkdir, _symlink, _unlink, _chmod, _utime = os.mkdir, os.symlink, os.unlink, os.chmod, os.utime
 LARGEST_COPY, _ALL_COPIES, _MOST_ENTRIES = 16 * 2**20, 256 * 2**20, 10_000
+_THREADS = threading.RLock()
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
@@ -79,8 +80,8 @@ class Mirror:
         """Give the trial its own copy of a name, and return where it is."""
         if self.is_free(name):
             return name
-        with _open(self.root + ".lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _THREADS, _open(self.root + ".lock", "w") as lock:
+            os.lockf(lock.fileno(), os.F_LOCK, 0)
             for step in _steps(name):
                 if self._is_link(step):
                     self._unfold(step, contents)
