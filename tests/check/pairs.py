@@ -214,6 +214,7 @@ PAIRS = [
     ("carried print-last", "1x3x4", ""),
     ("rollouts", "1x12x1,2x6x1", ""),
     ("rollouts own-mean", "1x12x1,2x6x1", "coupled-loss"),
+    ("rollouts numpy-mean", "1x12x1,2x6x1", "coupled-loss"),
     ("rollouts own-mean", ONE, ""),
     ("rollouts one-seed", "1x12x1,2x6x1", "shared-rng"),
     ("documents", ONE, ""),

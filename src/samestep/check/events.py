@@ -100,6 +100,7 @@ class Delivery(Event):
     generated: bool = False
     """Whether arrays of random numbers went into it."""
     drew_at: str | None = None
+    seeded_at: str | None = None
 
 
 @dataclass(eq=False)

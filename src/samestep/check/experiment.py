@@ -20,7 +20,7 @@ from .events import Settings, Update
 from .findings import CAUSES, TIMEOUT, CheckResult
 from .launch import Launcher
 from .layouts import TrialLayout
-from .outcomes import alone_error, needs_torchrun, require_usable, stayed_alone
+from .outcomes import alone_error, needs_fabric_run, needs_torchrun, require_usable, stayed_alone
 from .recording import Recording
 from .report.source import quote_lines
 from .sandbox.choose import choose_sandbox, remove_scratch
@@ -53,6 +53,9 @@ class Experiment:
             self._start = "plain" if "spawned" in recording.facts else "torchrun"
             if torchrun != (self._start == "torchrun") or len(self.launcher.gpus) > 1:
                 return self.run(layout, label, **options)
+        if needs_fabric_run(recording) and not self._as_fabric_run:
+            self._as_fabric_run = True
+            return self.run(layout, label, **options)
         if framework := stayed_alone(recording):
             if self._as_fabric_run or framework != "fabric":
                 raise alone_error(recording)

@@ -37,6 +37,10 @@ def needs_torchrun(recording: Recording) -> bool:
     return untrained and bool(_NEEDS_TORCHRUN.search(recording.output))
 
 
+def needs_fabric_run(recording: Recording) -> bool:
+    return any("you must call `.launch()`" in error.detail for error in recording.own_errors)
+
+
 def _failed_only_at_exit(recording: Recording) -> bool:
     """Under gloo a correct script may abort after its last line."""
     ends = [end.how for end in recording.ends]

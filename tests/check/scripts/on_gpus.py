@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 def train(rank, world):
     assert torch.cuda.is_available()
     torch.cuda.set_device(rank)
-    device = torch.device("cuda", torch.cuda.current_device())
+    device = torch.device(torch.cuda.current_device())
     dist.init_process_group("nccl", rank=rank, world_size=world, device_id=device)
     torch.manual_seed(0)
     with device:

@@ -8,6 +8,8 @@ from options import ACCUMULATION, ON, RANK, ROWS, WORLD, join, mlp, total
 def centred(scores):
     if "own-mean" in ON:
         return (scores - scores.mean()) / (scores.std() + 0.1)  # coupled-loss
+    if "numpy-mean" in ON:
+        return torch.tensor(scores.numpy() - scores.numpy().mean())  # coupled-loss: numpy-mean
     print(f"mean score {scores.mean():.3f}")
     return scores - total(scores.mean()) / WORLD
 

@@ -39,16 +39,28 @@ def find_evaluations(run: RecordedRun) -> list[Evaluation]:
     always = all(position in inferences for position in range(len(run.steps)))
     for position, every in inferences.items():
         passes = [inference for inference in every if inference.trained or not always]
-        rows = Counter(row for inference in passes for row in inference.rows)
+        rows = {row for inference in passes for row in inference.rows}
         if position not in positions and not trained[position].issuperset(rows):
-            noisy = any(inference.noisy for inference in passes)
-            found.append(Evaluation(position, passes[0].where, contents=rows, noisy=noisy))
-            found[-1].batches = [len(each.rows) for each in passes if each.rank == 0]
-            found[-1].guard, found[-1].loop = passes[0].guard, passes[0].loop
+            for line in dict.fromkeys(inference.where for inference in passes):
+                found.append(
+                    _from_passes(position, [each for each in passes if each.where == line])
+                )
     if run.recording.ending in ("failed", "hung") or run.recording.crashed_in_loop:
         # Some rank may never have got there.
         found = [evaluation for evaluation in found if evaluation.position < len(run.steps)]
     return sorted(found, key=lambda evaluation: evaluation.position)
+
+
+def _from_passes(position: int, passes: list[Inference]) -> Evaluation:
+    return Evaluation(
+        position,
+        passes[0].where,
+        contents=Counter(row for inference in passes for row in inference.rows),
+        noisy=any(inference.noisy for inference in passes),
+        batches=[len(inference.rows) for inference in passes if inference.rank == 0],
+        guard=passes[0].guard,
+        loop=passes[0].loop,
+    )
 
 
 def _from_loaders(run: RecordedRun, inferences: dict[int, list[Inference]]) -> list[Evaluation]:

@@ -20,7 +20,7 @@ class Point:
     step: RecordedStep | None
     """The update that was in progress, or else the one just made."""
     latest: Backward | None = None
-    """The micro-batch that had just run, where the number was printed."""
+    """The micro-batch that had just run."""
     resolution: float = 0.0
 
 
@@ -41,10 +41,11 @@ def _placed(run: RecordedRun) -> Iterator[tuple[Event, int, RecordedStep | None,
 def series(run: RecordedRun) -> dict[str, Series]:
     """Rank 0's logged values by name and position."""
     found: dict[str, Series] = defaultdict(dict)
-    for event, position, step, _ in _placed(run):
+    for event, position, step, latest in _placed(run):
         if isinstance(event, Log):
             for key, value in event.values.items():
-                found[key].setdefault(position, []).append(Point(event, value, position, step))
+                point = Point(event, value, position, step, latest)
+                found[key].setdefault(position, []).append(point)
     return found
 
 
@@ -109,17 +110,19 @@ def recipe_of(study: Study, points: list[Point]) -> str | None:
     rows = [row for row in rows if math.isfinite(row[0]) and row[0]]
     coarsest = max((p.resolution / abs(p.value) for p in points if p.value), default=0)
 
-    def explains(name: tuple[str, str]) -> bool:
+    def error(name: tuple[str, str]) -> float:
         ratios = [found[name] / value for value, found in rows if name in found]
         if not ratios or len(ratios) < len(rows) / 2:
-            return False
+            return math.inf
         # The loss that was backpropagated may have been divided by the accumulation since.
         expected = ratios[0] if not name[1] and len(ratios) > 1 else 1.0
-        tolerance = max(1e-5, study.tolerance.floor, coarsest)
-        return bool(expected) and all(math.isclose(r, expected, rel_tol=tolerance) for r in ratios)
+        return max(abs(ratio / expected - 1) for ratio in ratios) if expected else math.inf
 
-    for way, source in dict.fromkeys(name for _, found in rows for name in found):
-        plain = way.startswith("a mean") or not explains(("right", source))
-        if way != "right" and plain and explains((way, source)):
+    errors = {name: error(name) for _, found in rows for name in found}
+    # In 16 bits several ways may come within the floor, and only the closest count.
+    allowed = max(1e-5, coarsest, min(study.tolerance.floor, 3 * min(errors.values(), default=0)))
+    fitting = [name for name, found in errors.items() if found <= allowed]
+    for way, source in fitting:
+        if way != "right" and (way.startswith("a mean") or ("right", source) not in fitting):
             return way
     return None

@@ -31,6 +31,8 @@ class Case:
         ours: str = "",
     ) -> None:
         """`fix` may name only what the script was seen to have. `ours` is samestep's own way."""
+        if self.configured_at and where in (step.first.where for step in self.study.own.steps[:1]):
+            where = self.configured_at  # The call that starts a trainer has nothing to change.
         if not any((f.cause, f.where) == (cause, where) for f in self.findings):
             fix += f" With samestep: {ours}." if ours and self.framework != "samestep" else ""
             self.findings.append(
@@ -109,5 +111,5 @@ class Case:
 
     @property
     def configured_at(self) -> str | None:
-        """The line that made Lightning's Trainer, whose arguments are its loop."""
+        """The line that made a framework's Trainer, whose arguments are its loop."""
         return next((fact.where for fact in self.study.own.facts("configured")), None)

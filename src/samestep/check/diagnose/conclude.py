@@ -67,7 +67,7 @@ _SPOILS_COMPARISON = {
     "tail-window",
     "state-clock",
 }
-_ONCE_PER_LINE = {"mean-of-means", "loss-scale", "logged-value", "state-clock"}
+_ONCE_PER_LINE = {"mean-of-means", "loss-scale", "state-clock"}
 
 
 def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> CheckResult:
@@ -83,7 +83,7 @@ def conclude(trials: list[Trial], command: str, accept: Collection[str]) -> Chec
     findings = _merge([finding for case in cases for finding in case.findings])
     for finding in findings:
         finding.accepted = finding.cause in accept
-    unchecked = [*scope.unchecked(studies), *(text for case in cases for text in case.unchecked)]
+    unchecked = [*scope.unchecked(studies), *_merge_skipped(cases)]
     return CheckResult(
         command=command,
         layouts=[str(study.layout) for study in studies],
@@ -109,6 +109,15 @@ def _merge(findings: list[Finding]) -> list[Finding]:
         if finding.layout not in (first.layout, *first.also_on):
             first.also_on.append(finding.layout)
     return sorted(merged.values(), key=lambda finding: CAUSES.index(finding.cause))
+
+
+def _merge_skipped(cases: list[Case]) -> list[str]:
+    layouts: dict[str, list[str]] = {}
+    for case in cases:
+        layout = str(case.study.layout)
+        for text in case.unchecked:
+            layouts.setdefault(text.replace(layout, "\0", 1), []).append(layout)
+    return [text.replace("\0", " and ".join(names), 1) for text, names in layouts.items()]
 
 
 def _curves(study: Study) -> Curves:

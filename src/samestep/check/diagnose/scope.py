@@ -11,6 +11,8 @@ def controls(studies: list[Study]) -> list[str]:
         found.insert(
             0, "What the script asks of CUDA and NCCL ran on the CPU and gloo, for want of GPUs."
         )
+    elif reference.run.facts("on-cpu"):
+        found.insert(0, "Every run was on the CPU.")
     if any(step.first.aligned for study in others for step in study.run.steps[1:]):
         also = " and BatchNorm statistics" if reference.run.facts("batch-norm") else ""
         found.append(f"Every update began from the reference's weights{also}.")
@@ -77,6 +79,8 @@ def unchecked(studies: list[Study]) -> list[str]:
         )
     if not reference.run.micro_batches:
         found.append("The weights of micro-batches: no call of backward reached the optimizer.")
+    if reference.run.steps and not any(step.first.gradient.any() for step in reference.run.steps):
+        found.append("The weights of samples and the loss's scale: every gradient was zero.")
     if any(study.run.facts("sharded") for study in studies):
         found.append(
             "Each micro-batch's own gradient under FSDP, so lost-gradients and coupled-loss may "

@@ -63,6 +63,7 @@ def run_cuda_on_cpu(journal: Journal) -> None:
         (torch.amp.GradScaler, "__init__", 1, "device"),
     ):
         wrap(owner, name, at(position, keyword), always=True)
+    _move_classes(journal, moved)
     _move_tensors(moved)
     _move_arithmetic(moved)
     if dist.is_available():
@@ -70,6 +71,37 @@ def run_cuda_on_cpu(journal: Journal) -> None:
         pool_on_cpu()
     answer_queries(journal)
     move_frameworks(journal)
+
+
+def _move_classes(journal: Journal, moved: Call) -> None:
+    """Compiled classes cannot be wrapped, so the script's own code is handed others."""
+
+    def device(*args: Any, **kwargs: Any) -> torch.device:
+        numbered = len(args) == 1 and type(args[0]) is int
+        return torch._C.device("cuda", *args) if numbered else torch._C.device(*args, **kwargs)
+
+    def offered(real: type, make: Call) -> property:
+        class StandsIn(type):
+            __call__ = staticmethod(make)
+
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, real)
+
+        stand_in = StandsIn(real.__name__, (), {})
+        return property(
+            lambda _: (
+                stand_in if journal.is_users(sys._getframe(1)) else vars(torch)[real.__name__]
+            ),
+            lambda _, value: vars(torch).update({real.__name__: value}),
+        )
+
+    members = {
+        "device": offered(torch.device, device),
+        "Generator": offered(
+            torch.Generator, lambda device="cpu": torch._C.Generator(moved(device))
+        ),
+    }
+    torch.__class__ = type("module", (type(torch),), members)
 
 
 def _move_tensors(moved: Call) -> None:
@@ -88,16 +120,6 @@ def _move_tensors(moved: Call) -> None:
         original(self, *args, **kwargs)
         self.pin_memory = False
 
-    class AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, torch._C.Generator)
-
-    class Generator(torch._C.Generator, metaclass=AnyGenerator):
-        def __new__(cls, device: Any = "cpu") -> Any:
-            return torch._C.Generator(moved(device))
-
-    Generator.__module__, Generator.__qualname__ = "torch", "Generator"
-    vars(torch)["Generator"] = Generator
     wrap(torch.Tensor, "cuda", cuda, always=True)
     wrap(torch.Tensor, "pin_memory", lambda _, tensor, *args, **kwargs: tensor, always=True)
     wrap(torch.utils.data.DataLoader, "__init__", loader, always=True)

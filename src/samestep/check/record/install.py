@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .network import keep_trackers_offline, refuse_connections
+from .numpy_statistics import watch_numpy_statistics
 from .patching import unobserved, when_imported, wrap
 from .ranks import child_number, number_children
 
@@ -40,6 +41,7 @@ def install(directory: str) -> None:
     # Each rank has its own seed, as it would unseeded: equal ones would look like shared noise.
     seed = SEED + child_number() if fields["controls"] else None
     number_children()
+    watch_numpy_statistics()
     if seed is not None:
         random.seed(seed)
         when_imported("numpy.random", lambda module: module.seed(seed))

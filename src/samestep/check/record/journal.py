@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from inspect import CO_VARARGS
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -24,6 +25,7 @@ _FRAMEWORKS = {
     "lightning_fabric": "fabric",
     "accelerate": "accelerate",
 }
+_LIBRARIES = "torch torchvision accelerate transformers diffusers trl peft timm lightning"
 
 
 def digest(data: bytes) -> str:
@@ -35,6 +37,12 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _in_framework(path: str) -> bool:
+    """These are often installed from a clone, and are still not the user's code."""
+    files = (vars(sys.modules.get(name) or sys).get("__file__") for name in _LIBRARIES.split())
+    return any(file and path.startswith(os.path.dirname(file) + os.sep) for file in files)
 
 
 def stack() -> list[Place]:
@@ -98,11 +106,26 @@ class Journal:
                 return f"{shown}:{frame.f_lineno}"
         return None
 
+    def author_of(self, text: str) -> str | None:
+        """The user's line that put a text together, and not a helper that was handed it."""
+        for frame in frames():
+            code = frame.f_code
+            if shown := self._shown(code.co_filename):
+                count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)
+                given = [frame.f_locals.get(name) for name in code.co_varnames[:count]]
+                given += [each for value in given if type(value) is tuple for each in value]
+                if not any(type(g) is str and 2 * len(g) > len(text) and g in text for g in given):
+                    return f"{shown}:{frame.f_lineno}"
+        return None
+
     def line_of(self, function: object) -> str | None:
         """Where a function is defined, if the user wrote it."""
         code = getattr(function, "__code__", None)
         shown = code and self._shown(code.co_filename)
         return f"{shown}:{code.co_firstlineno}" if code and shown else None
+
+    def is_users(self, frame: FrameType) -> bool:
+        return self._shown(frame.f_code.co_filename) is not None
 
     def caller(self) -> str | None:
         """The line that made this very call, if the user wrote it."""
@@ -139,7 +162,7 @@ class Journal:
         if filename.startswith(("<", _OBSERVER)):
             return None
         path = os.path.join(self._cwd, self._real(filename))
-        installed = "site-packages" in path or "dist-packages" in path
+        installed = "site-packages" in path or "dist-packages" in path or _in_framework(path)
         if installed or path.startswith((_STANDARD_LIBRARY, _SAMESTEP)):
             # What `-m` names is the user's code even when it is installed.
             package = self.settings.target.split(".")[0]

@@ -92,6 +92,7 @@ class Loaders:
         self.last: list[Batch] = []
         self.shuffled = self.generated = False
         self.drew_at: str | None = None
+        self.seeded_at: str | None = None
         self._provenance = Provenance(journal)
         self.after_loading: list[Call] = []
         wrap(_utils.fetch._MapDatasetFetcher, "fetch", self._fetch)
@@ -161,8 +162,10 @@ class Loaders:
             "shuffled": self.shuffled,
             "generated": self.generated,
             "drew_at": self.drew_at,
+            "seeded_at": self.seeded_at,
         }
-        self.shuffled, self.generated, self.drew_at = False, False, None
+        self.shuffled = self.generated = False
+        self.drew_at = self.seeded_at = None
         if worker:
             return {_ENVELOPE: pickle.dumps(notes), "batch": batch}
         self._thread.fetched = notes

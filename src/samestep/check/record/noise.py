@@ -73,11 +73,15 @@ class Noise:
     def _seeding(self, generator: Any, original: Call, *args: Any, **kwargs: Any) -> Any:
         if get_worker_info() is None and (line := self._journal.line()):
             self._seeded_at[id(generator)] = line
-            self._journal.fact("seeded", f"{generator.__name__} {line}", line)
+            if generator is torch and not self._optimizers.exist:
+                self._journal.fact("seeded", line)
         return original(*args, **kwargs)
 
-    def _in_dataset(self, values: int) -> None:
+    def _in_dataset(self, values: int, library: Any) -> None:
         if self._loaders.loading:
+            # A worker seeds all the global generators from a number that torch's drew.
+            source = torch if library and get_worker_info() else library
+            self._loaders.seeded_at = self._loaders.seeded_at or self._seeded_at.get(id(source))
             self._loaders.generated |= values > 1 and self._loaders.collating is None
             self._loaders.drew_at = self._loaders.drew_at or self._journal.line()
 
@@ -180,18 +184,18 @@ class Noise:
                 wrap(owner, name, self._numpy)
 
     def _numpy(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        own = bool(args) and isinstance(args[0], np.random.Generator | np.random.RandomState)
+        library = None if own else np.random
         if self._in_numpy or not self._in_training():
             drawn = original(*args, **kwargs)
-            self._in_dataset(getattr(drawn, "size", 1) if isinstance(drawn, np.ndarray) else 1)
+            self._in_dataset(drawn.size if isinstance(drawn, np.ndarray) else 1, library)
             return drawn
-        own = bool(args) and isinstance(args[0], np.random.Generator | np.random.RandomState)
         state = fingerprint(args[0] if own else np.random)
         self._in_numpy = True  # One method may call another, as choice does.
         try:
             result = original(*args, **kwargs)
         finally:
             self._in_numpy = False
-        library = None if own else np.random
         if self._keys() or self._forwards.depth:
             self._drew(np.shape(result), state, library)
             return result
@@ -200,7 +204,7 @@ class Noise:
     def _python(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         if self._in_training() and self._keys():
             self._drew((), fingerprint(random), random)
-        self._in_dataset(1)
+        self._in_dataset(1, random)
         return original(*args, **kwargs)
 
     def _drew(self, shape: tuple[int, ...], state: str, library: Any) -> None:
@@ -228,14 +232,15 @@ class Noise:
         return optimizers.exist and not (self._loaders.loading or optimizers.stepping)
 
     def _draw(self, name: str, original: Call, *args: Any, **kwargs: Any) -> Any:
-        collating = self._loaders.collating
+        collating, library = self._loaders.collating, None if kwargs.get("generator") else torch
+        if collating is not None:
+            self._in_dataset(0, library)
         if collating is None and not self._in_training():
             drawn = original(*args, **kwargs)
-            self._in_dataset(drawn.numel() if self._loaders.loading else 0)
+            self._in_dataset(drawn.numel() if self._loaders.loading else 0, library)
             return drawn
         source, named = next(tensors_in((args, kwargs)), None), kwargs.get("device")
         device = torch.device(getattr(source, "device", "cpu") if named is None else named)
-        library = None if kwargs.get("generator") else torch
         state = fingerprint(kwargs.get("generator") or default_generator(device))
         result = original(*args, **kwargs)
         if type(result) is not torch.Tensor or not result.numel() or result.is_meta:

@@ -148,6 +148,7 @@ class Outputs:
             return get(1, "logs"), get(0, "self").state.global_step
 
         self._sink(module.Trainer, "log", "Trainer", read)
+        wrap(module.Trainer, "__init__", self._configure)
 
     def _save(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         # Tensors are also saved to memory, to be sent elsewhere. Lightning's checkpoints begin so.
@@ -172,7 +173,7 @@ class Outputs:
             with contextlib.suppress(TypeError, ValueError):
                 if re.search(r"\d", line := text()[:2000]) and self._printed < _MOST_LINES:
                     self._printed += 1
-                    self._journal.emit(Printed(line, self._journal.line(), evaluating))
+                    self._journal.emit(Printed(line, self._journal.author_of(line), evaluating))
             return result
         finally:
             self._printing = False

@@ -21,6 +21,10 @@ class _Options(dict[str, Any]):
         super().__setitem__(key, value)
         self._replaced[key] = self._seen[key] = value
 
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
     def catch_up(self) -> None:
         """The script may have kept the dict that it gave the optimizer, and written to that."""
         for key, value in list(self._replaced.items()):

@@ -26,7 +26,8 @@ class Shuffles:
         self._forwards, self._optimizers = forwards, optimizers
         self._noted_in = -1
         self._permutations = 0
-        self._watch(torch, "randperm", torch.default_generator)
+        for module in (torch, torch.utils.data.dataset):  # The second is `random_split`'s.
+            self._watch(module, "randperm", torch.default_generator)
         for owner in (random, random.Random):
             self._watch(owner, "shuffle", random)
             self._watch(owner, "sample", random)

@@ -314,6 +314,8 @@ class Optimizers:
         if self._updates == 1:
             self._limit = _default_limit(self._loaders.epoch_steps(), total)
             _note_precision(self._journal, group.parameters)
+            if self._journal.settings.on_cpu:
+                self._journal.fact("on-cpu")
             if self._journal.settings.processes > 1 and _is_alone():
                 self._journal.fact("alone")
         if self._reached_limit or (

@@ -100,5 +100,12 @@ def _report(case: Case, key: str, point: Point, evidence: str) -> None:
         fix = "Trainer's eval_loss is a mean of batch means. Compute the figure from per-sample values in compute_metrics."
     ours = "step.log records the mean over the whole step"
     ours = "run.evaluate gives the mean over all samples" if is_held_out(key) else ours
-    case.report("logged-value", point.position, point.log.where[key], evidence, fix, ours)
-    case.plot(key)
+    where = point.log.where[key]
+    if not case.has("logged-value"):
+        case.report("logged-value", point.position, where, evidence, fix, ours)
+        case.plot(key)
+        return
+    first = case.findings[-1]
+    start = "," if " Also wrong: " in first.evidence else ". Also wrong:"
+    line = f" at {where}" if where not in (first.where, case.study.own.steps[0].first.where) else ""
+    first.evidence = f"{first.evidence[:-1]}{start} {key!r}{line}."

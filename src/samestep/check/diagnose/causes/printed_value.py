@@ -40,6 +40,7 @@ def find(case: Case) -> None:
             )
         elif not pairs:
             unjudged.append(label)
+    unjudged = [label for label in unjudged if label not in (f.value for f in case.findings)]
     if unjudged and (reference or not case.others):
         case.skip(
             f"The printed values of {listed(list(dict.fromkeys(unjudged)))} on {study.layout}: the "

@@ -113,8 +113,7 @@ def _generated_at(case: Case) -> str | None:
             {i for d in deliveries if d.rank == rank for i in d.indices or ()} for rank in (0, 1)
         ]
         drawn = indices[0] != indices[1] and all(delivery.draws for delivery in deliveries)
-        seeds = [fact.where for fact in run.facts("seeded")]
-        return (seeds[-1] if seeds else deliveries[0].drew_at) if drawn else None
+        return (deliveries[0].seeded_at or deliveries[0].drew_at) if drawn else None
     draws = [draw for draw in run.events(Draw, 0) if draw.kind == "samples"]
     often = len({run.position[draw] for draw in draws}) > len(run.steps) / 2
     if not often or len((case.study.against or case.study).epochs) > 1:

@@ -22,13 +22,13 @@ def _report(case: Case, step: RecordedStep, evidence: str, paced: bool = False) 
     ]
     update = next((each for each in later[:2] if each.rate_set_at), step.first)
     where, ours = update.rate_set_at, "step.number counts updates on any layout"
-    if where is None:
+    if where is None and len({each.rates[0] for each in later}) == 1:
         where = next((fact.where for fact in run.facts("optimizer")), None)
         fix = (
             "The same global batch needs the same learning rate. Do not derive it from the layout."
         )
-    elif not update.by_scheduler:
-        fix = "Compute the rate here from the number of updates made, and not of micro-batches or processes."
+    elif where is None or not update.by_scheduler:
+        fix = "Compute the rate from the number of updates made, and not of micro-batches or processes."
     else:
         ours = "Learner(scheduler=...) steps once per update, and plan.steps is the total"
         where, fix = _scheduler_fix(case, step, paced, where)

@@ -72,8 +72,7 @@ def _shared_augmentation(case: Case) -> None:
                     "in the same state, so they apply the same augmentations."
                 )
                 step = min(run.position[delivery] + 1, len(run.steps))
-                seeds = [fact.where for fact in run.facts("seeded")]
-                where, fix = seeds[-1] if seeds else None, _per_rank(case)
+                where, fix = delivery.seeded_at, _per_rank(case)
                 if where is None or len({rank for rank, _ in seen}) == 1:
                     where = delivery.drew_at or run.sweep_of(delivery).built
                     fix = "Draw from torch's generator here, or seed your own from the rank and get_worker_info().seed."
