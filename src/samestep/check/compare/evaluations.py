@@ -76,6 +76,9 @@ def _from_loaders(run: RecordedRun, inferences: dict[int, list[Inference]]) -> l
         within_step = run.position[deliveries[-1]] == position
         if not passes or not within_step or run.trained.intersection(deliveries):
             continue
+        ran_out = (sweep.rank, sweep.stream, sweep.number) in exhausted
+        if not ran_out:  # A loop that breaks has often fetched one more batch than it used.
+            deliveries = deliveries[: sum(each.rank == sweep.rank for each in passes) or None]
         occurrences[sweep.rank, position, sweep.where] += 1
         key = (position, sweep.where, occurrences[sweep.rank, position, sweep.where])
         evaluation = found.setdefault(key, Evaluation(*key))
@@ -84,7 +87,6 @@ def _from_loaders(run: RecordedRun, inferences: dict[int, list[Inference]]) -> l
         evaluation.batches += [len(d.contents) for d in deliveries if d.rank == 0]
         evaluation.contents.update(c for delivery in deliveries for c in delivery.contents)
         evaluation.noisy |= any(inference.noisy for inference in passes)
-        ran_out = (sweep.rank, sweep.stream, sweep.number) in exhausted
         evaluation.complete &= ran_out or len(deliveries) == sweep.batches
     return list(found.values())
 

@@ -51,11 +51,13 @@ def _interruptions(studies: list[Study]) -> list[str]:
             crashes.setdefault(crash, []).append(str(study.layout))
     for crash, layouts in crashes.items():
         found.append(
-            f"The end of the script, which crashed on {', '.join(layouts)} after the last update that was needed: {crash}"
+            f"The end of the script, which crashed on {', '.join(layouts)} after the last update "
+            f"that was needed: {crash}"
         )
     if refused := list(dict.fromkeys(a for s in studies for a in s.own.recording.refused)):
         found.append(
-            f"What needs the network: a connection to {', '.join(refused[:5])} was refused. --network allows it."
+            f"What needs the network: a connection to {', '.join(refused[:5])} was refused. "
+            "--network allows it."
         )
     return found
 

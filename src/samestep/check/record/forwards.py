@@ -138,7 +138,10 @@ class Forwards:
             forward.rows, forward.shape = self._rows(module, inputs)
         if not torch.is_grad_enabled():
             forward.module = 0
-            self.evaluating |= not module.training
+            if self._loaders.feeds_training and not self._optimizers.holds(module):
+                self.evaluating = False  # A frozen encoder or teacher prepares the micro-batch.
+            else:
+                self.evaluating |= not module.training
         if not self.in_backward:
             self.recent = [*self.recent[-4095:], forward]
         return forward

@@ -287,6 +287,11 @@ class Loaders:
         return list(heads.values())
 
     @property
+    def feeds_training(self) -> bool:
+        """Whether the newest batch is one for training that has not been used yet."""
+        return bool(self._pending) and (self._pending[-1].stream.trains or not self.last)
+
+    @property
     def between_epochs(self) -> bool:
         return all(batch.stream.finished for batch in self.last) and not self.upcoming()
 

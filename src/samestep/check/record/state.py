@@ -44,7 +44,7 @@ class _Uses:
 
     def __init__(self, journal: Journal, tensor: torch.Tensor) -> None:
         self._journal, self._tensor = journal, weakref.ref(tensor)
-        self._digest, self._address = _digest(tensor), tensor.data_ptr()
+        self.digest, self._address = _digest(tensor), tensor.data_ptr()
         self._changed = False
         self.where: str | None = None
         mark(tensor, self)
@@ -53,7 +53,7 @@ class _Uses:
         tensor = self._tensor()
         if self._changed or tensor is None:
             return
-        self._changed = _digest(tensor) != self._digest
+        self._changed = _digest(tensor) != self.digest
         results = [each for each in tensors_in(result) if each.layout == torch.strided]
         if self._changed or (results and not results[0].grad_fn):
             self.where = self._journal.line()
@@ -67,7 +67,7 @@ class State:
         self._journal, self._optimizers = journal, optimizers
         self._averages: list[weakref.ref[torch.Tensor]] = []
         self._digests: dict[_Key, set[int]] = {}
-        self._uses: dict[_Key, _Uses] = {}
+        self._uses: dict[_Key, list[_Uses]] = {}
         self._lines: dict[_Key, str | None] = {}
         self._updates = self._searched = 0
         self._fresh = False
@@ -89,8 +89,9 @@ class State:
         if self._active and (unknown := [k for k, line in self._lines.items() if line is None]):
             tensors = unobserved(self._tensors)
             for key in unknown:
-                if tensors.get(key):
-                    self._uses[key] = unobserved(_Uses, self._journal, tensors[key][0])
+                self._uses[key] = [
+                    unobserved(_Uses, self._journal, t) for t in tensors.get(key, [])
+                ]
 
     def _stop_following(self) -> None:
         if self._uses:
@@ -112,8 +113,10 @@ class State:
             digests, earlier = set(map(_digest, tensors)), self._digests.get(key)
             self._digests[key] = digests
             if earlier and digests - earlier and earlier - digests:
-                uses = self._uses.get(key)
-                self._lines[key] = self._lines.get(key) or (uses.where if uses else None)
+                lines = (
+                    uses.where for uses in self._uses.get(key, []) if uses.digest not in digests
+                )
+                self._lines[key] = self._lines.get(key) or next(filter(None, lines), None)
                 self._journal.emit(Moved(*key, self._lines[key]))
         self._uses = {}
 

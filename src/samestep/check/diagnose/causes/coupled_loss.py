@@ -28,7 +28,10 @@ def _packed(case: Case) -> bool:
         "A micro-batch's samples are packed into one row, and the last one's output depends on the "
         "first one's input."
     )
-    fix = "Let each position see only its own sample: mask out the others, and start every sample afresh."
+    fix = (
+        "Let each position see only its own sample: mask out the others, and start every sample "
+        "afresh."
+    )
     case.report("coupled-loss", 1, lines[0], evidence + case.first_difference, fix)
     return True
 
@@ -39,7 +42,8 @@ def _whitened(case: Case) -> bool:
         return False
     whose = "one micro-batch" if case.study.layout.accumulation > 1 else "one rank"
     evidence = (
-        f"This line takes a mean or a spread of the {taken[0].rows} values of {whose}, and the loss "
+        f"This line takes a mean or a spread of the {taken[0].rows} values of {whose}, and the "
+        "loss "
         "is computed from it, so a sample's gradient depends on which others are with it."
     )
     fix = "Take the statistics over the whole update, before the loss"

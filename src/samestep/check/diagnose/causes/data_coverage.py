@@ -36,7 +36,10 @@ def _report(case: Case, step: int | None, epoch: Epoch, evidence: str, surplus: 
         who = "prepare()" if case.framework in ("accelerate", "trainer") else "DistributedSampler"
         who = who if sweep.sharded_at or case.framework != "torch" else "The loader"
         who = "Trainer" if case.framework == "trainer" else who
-        fix = f"{who} repeats samples to make the ranks' shares equal. {trim}, or give the repeats a weight of zero."
+        fix = (
+            f"{who} repeats samples to make the ranks' shares equal. {trim}, or give the repeats "
+            "a weight of zero."
+        )
     elif -layout.batch_size < surplus < 0 and sweep and sweep.drops:
         where, fix = sweep.built, f"drop_last drops an amount that follows the micro-batch. {trim}."
     elif surplus < 0 and sweep and sweep.sharded_at and case.framework == "accelerate":
@@ -66,7 +69,8 @@ def _uneven_split(case: Case) -> bool:
     if not sharded or shuffle is None or _same_datasets(study):
         return False
     evidence = (
-        f"Each rank shuffles {shuffle.size} samples here in an order of its own, and then takes its "
+        f"Each rank shuffles {shuffle.size} samples here in an order of its own, and then takes "
+        "its "
         "share by position, so some samples are trained on twice and others never."
     )
     case.report("data-coverage", 1, shuffle.where, evidence, _SAME_SEED)

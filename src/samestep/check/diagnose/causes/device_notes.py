@@ -8,11 +8,15 @@ def find(case: Case) -> None:
     for fact in run.facts("data-parallel")[:1]:
         evidence = (
             f"nn.DataParallel splits each micro-batch across the visible GPUs ({fact.value} "
-            "here), which these layouts do not vary. A loss computed inside the model comes back as "
+            "here), which these layouts do not vary. A loss computed inside the model comes back "
+            "as "
             "one mean per GPU, and averaging those is a mean of means."
         )
         if run.facts("batch-norm"):
-            evidence += " Each GPU takes its own BatchNorm statistics, and only the first one's running statistics survive."
+            evidence += (
+                " Each GPU takes its own BatchNorm statistics, and only the first one's running "
+                "statistics survive."
+            )
         case.report(
             "data-parallel",
             None,

@@ -82,7 +82,8 @@ def _limited(case: Case, reference: Study) -> bool:
             where = ours.loop if len(ours.batches) > 1 else ours.where
             limit = max(len(ours.batches), len(twin.batches))
             evidence = (
-                f"The evaluation stops after {limit} micro-batch(es), so its score covers {sizes[0]} "
+                f"The evaluation stops after {limit} micro-batch(es), so its score covers "
+                f"{sizes[0]} "
                 f"samples, where that of {reference.layout} covers {sizes[1]}."
             )
             fix = (

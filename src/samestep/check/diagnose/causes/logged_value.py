@@ -93,11 +93,20 @@ def _report(case: Case, key: str, point: Point, evidence: str) -> None:
     span = "evaluation" if is_held_out(key) else "update or epoch that it stands for"
     reduce = "accelerator.reduce" if case.framework in ("accelerate", "trainer") else "all_reduce"
     ranks = case.several_ranks or any(other.layout.processes > 1 for other in case.others)
-    fix = f"Keep its sum and its count over the whole {span}, {f'{reduce} both, ' * ranks}and log the quotient."
+    fix = (
+        f"Keep its sum and its count over the whole {span}, {f'{reduce} both, ' * ranks}and log "
+        "the quotient."
+    )
     if case.framework == "lightning":
-        fix += f" self.log does so over an epoch with on_step=False, on_epoch=True{', sync_dist=True' * ranks} and batch_size set to the count."
+        fix += (
+            " self.log does so over an epoch with on_step=False, "
+            f"on_epoch=True{', sync_dist=True' * ranks} and batch_size set to the count."
+        )
     elif case.framework == "trainer" and key.endswith("eval_loss"):
-        fix = "Trainer's eval_loss is a mean of batch means. Compute the figure from per-sample values in compute_metrics."
+        fix = (
+            "Trainer's eval_loss is a mean of batch means. Compute the figure from per-sample "
+            "values in compute_metrics."
+        )
     ours = "step.log records the mean over the whole step"
     ours = "run.evaluate gives the mean over all samples" if is_held_out(key) else ours
     where = point.log.where[key]

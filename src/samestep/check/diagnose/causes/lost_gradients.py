@@ -66,7 +66,10 @@ def _judge(case: Case, account: Account) -> bool:
     )
     fix = "Clear the gradients once per update, straight after optimizer.step."
     if case.framework == "accelerate":
-        fix = "Inside accumulate(), call zero_grad after optimizer.step and never before backward, on the optimizer that prepare() returned."
+        fix = (
+            "Inside accumulate(), call zero_grad after optimizer.step and never before backward, "
+            "on the optimizer that prepare() returned."
+        )
     case.report(
         "lost-gradients", step.number, step.cleared or step.first.where, evidence, fix, _OURS
     )

@@ -23,11 +23,15 @@ def report(case: Case, step: RecordedStep, where: str | None, evidence: str) -> 
     elif case.framework == "lightning":
         fix = (
             "Return the summed loss and keep a running count of targets. In "
-            f"on_before_optimizer_step, {'all_reduce the count and ' * ranks}multiply each .grad by "
+            f"on_before_optimizer_step, {'all_reduce the count and ' * ranks}multiply each .grad "
+            "by "
             f"accumulate_grad_batches{' x world_size' * ranks} / count."
         )
     elif case.framework == "trainer":
-        fix = "Sum the losses and divide by num_items_in_batch, which must count what this loss divides by."
+        fix = (
+            "Sum the losses and divide by num_items_in_batch, which must count what this loss "
+            "divides by."
+        )
     ours = "return Mean(values, where=mask), which divides by the whole step's count"
     case.report("mean-of-means", step.number, where, evidence, fix, ours)
 

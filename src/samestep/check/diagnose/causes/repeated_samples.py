@@ -80,7 +80,10 @@ def _unsharded(case: Case) -> bool:
     copies = [len(s) > 1 and bool(s[0]) and all(other == s[0] for other in s) for s in shares]
     if not (copies and all(copies) and len({key for s in shares for key in s[0]}) > 1):
         return False
-    evidence = f"The {len(shares[0])} ranks train on the same {shares[0][0].total()} samples in every update"
+    evidence = (
+        f"The {len(shares[0])} ranks train on the same {shares[0][0].total()} samples in every "
+        "update"
+    )
     first = run.steps[0]
     if where := _generated_at(case):
         evidence += ", because they draw them from generators in the same state."

@@ -60,11 +60,20 @@ def _blame(case: Case, step: RecordedStep, unreduced: bool) -> tuple[str | None,
     calls = {call.name for call in case.study.own.events(Collective)}
     if case.framework in ("accelerate", "fabric"):
         setup = "prepare()" if case.framework == "accelerate" else "fabric.setup"
-        fix = f"Pass every trained module through {setup}, call what it returns, and let the last micro-batch synchronise."
+        fix = (
+            f"Pass every trained module through {setup}, call what it returns, and let the last "
+            "micro-batch synchronise."
+        )
     elif "DDP's gradient reduction" in calls:
-        fix = "Put every trained parameter inside the DDP wrapper, and let the last micro-batch synchronise."
+        fix = (
+            "Put every trained parameter inside the DDP wrapper, and let the last micro-batch "
+            "synchronise."
+        )
     elif case.uses_ddp:
-        fix = "Call the DDP wrapper, not the module inside it, and let the last micro-batch synchronise."
+        fix = (
+            "Call the DDP wrapper, not the module inside it, and let the last micro-batch "
+            "synchronise."
+        )
     else:
         return (
             step.first.where,

@@ -19,7 +19,8 @@ def find(case: Case) -> None:
     numbers = {c.step.number for c in compared}
     agreeing = numbers - {c.step.number for c in compared if not c.agrees}
     evidence = (
-        f"In {len(agreeing)} of the {len(numbers)} updates that were compared, the gradients agree to within "
+        f"In {len(agreeing)} of the {len(numbers)} updates that were compared, the gradients "
+        "agree to within "
         f"{max(differences):.1e} of their size. Rounding alone moves one by "
         f"{study.tolerance.floor:.1e} ({how})."
     )

@@ -28,7 +28,10 @@ def _report(case: Case, step: RecordedStep, evidence: str, paced: bool = False) 
             "The same global batch needs the same learning rate. Do not derive it from the layout."
         )
     elif where is None or not update.by_scheduler:
-        fix = "Compute the rate from the number of updates made, and not of micro-batches or processes."
+        fix = (
+            "Compute the rate from the number of updates made, and not of micro-batches or "
+            "processes."
+        )
     else:
         ours = "Learner(scheduler=...) steps once per update, and plan.steps is the total"
         where, fix = _scheduler_fix(case, step, paced, where)

@@ -75,6 +75,9 @@ def _shared_augmentation(case: Case) -> None:
                 where, fix = delivery.seeded_at, _per_rank(case)
                 if where is None or len({rank for rank, _ in seen}) == 1:
                     where = delivery.drew_at or run.sweep_of(delivery).built
-                    fix = "Draw from torch's generator here, or seed your own from the rank and get_worker_info().seed."
+                    fix = (
+                        "Draw from torch's generator here, or seed your own from the rank and "
+                        "get_worker_info().seed."
+                    )
                 case.report("shared-rng", step, where, evidence, fix, _OURS)
                 return

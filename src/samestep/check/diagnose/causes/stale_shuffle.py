@@ -46,7 +46,10 @@ def find(case: Case) -> None:
         where = first.sweeps[0].where if first.sweeps else shuffles[0].where
         fix = "Put the epoch's number into the seed of this shuffle."
         if cached:
-            fix = "The first epoch's batches are kept and replayed. Iterate the loader anew each epoch."
+            fix = (
+                "The first epoch's batches are kept and replayed. Iterate the loader anew each "
+                "epoch."
+            )
         elif first.sweeps and first.sweeps[0].sharded_at:
             fix = "Call the sampler's set_epoch(epoch) before this loop, in every epoch."
         elif first.sweeps:

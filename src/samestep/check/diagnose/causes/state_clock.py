@@ -1,5 +1,6 @@
 """Weights, a weight average or a buffer move with the micro-batches and not the updates."""
 
+import math
 from collections import Counter, defaultdict
 
 from ...compare.reported import close
@@ -22,17 +23,20 @@ def find(case: Case) -> None:
         return  # Another layout is the better witness.
     updates = min(len(each.run.steps) for each in (study, reference or study))
     ours, theirs = _moves(study, updates), _moves(reference or study, updates)
-    for kind, name in {**ours, **theirs}:
+    weights_moved = False
+    for kind, name in sorted({**ours, **theirs}, key=lambda key: key[0] != "weights"):
         a, b = ours.get((kind, name), []), theirs.get((kind, name), [])
         if reference is not None:
             many, few = (
                 (a, b) if study.layout.accumulation > reference.layout.accumulation else (b, a)
             )
             moved = len(many) >= max(1.5 * len(few), len(few) + 2)
-            moved &= kind != "buffer" or _buffer_differs(study, reference, name)
+            if kind == "buffer":  # Other weights would give it other values in any case.
+                moved &= not weights_moved and _buffer_differs(study, reference, name)
         else:
             many, moved = a, kind != "buffer" and _with_each_micro_batch(study, a)
         if moved:
+            weights_moved |= kind == "weights"
             _report(
                 case,
                 many,
@@ -63,7 +67,12 @@ def _buffer_differs(study: Study, reference: Study, name: str) -> bool:
         for s in (study, reference)
     )
     pairs = [(ours[p], theirs.get(p)) for p in ours]
-    return any(a is not None and b is not None and not close(study, a, b) for a, b in pairs)
+    known = [(a, b) for a, b in pairs if a is not None and b is not None]
+    share = reference.layout.processes / study.layout.processes  # One rank's part of a sum.
+    return any(
+        not close(study, a, b) and not (share != 1 and math.isclose(a, b * share, rel_tol=0.3))
+        for a, b in known
+    )
 
 
 def _report(case: Case, moves: list[Moved], counts: str) -> None:

@@ -68,7 +68,10 @@ def judge_scale(case: Case, weighing: Weighing, usual: float, slack: float) -> b
     divisions = [line for line, factor in step.members[0].event.scaled_at if factor < 1]
     fix = "In that window, divide by the samples that it really holds. "
     if not divisions and case.framework in ("accelerate", "lightning"):
-        fix = f"{case.framework.title()} divides by the full accumulation there too, so scale the loss up in that window. "
+        fix = (
+            f"{case.framework.title()} divides by the full accumulation there too, so scale the "
+            "loss up in that window. "
+        )
     where = divisions[0] if divisions else weighing.where
     case.report("tail-window", step.number, where, evidence, fix + _trim(case), _OURS)
     return True
@@ -76,7 +79,10 @@ def judge_scale(case: Case, weighing: Weighing, usual: float, slack: float) -> b
 
 def _report_unstepped(case: Case, number: int, evidence: str) -> None:
     first = case.study.own.steps[0].first
-    fix = "Step after the epoch's last micro-batch too, and divide by the samples that this window holds. "
+    fix = (
+        "Step after the epoch's last micro-batch too, and divide by the samples that this window "
+        "holds. "
+    )
     case.report(
         "tail-window", number, first.guard or first.where, evidence, fix + _trim(case), _OURS
     )
