@@ -20,7 +20,14 @@ from .events import Settings, Update
 from .findings import CAUSES, TIMEOUT, CheckResult
 from .launch import Launcher
 from .layouts import TrialLayout
-from .outcomes import alone_error, needs_fabric_run, needs_torchrun, require_usable, stayed_alone
+from .outcomes import (
+    alone_error,
+    met_foreign_file,
+    needs_fabric_run,
+    needs_torchrun,
+    require_usable,
+    stayed_alone,
+)
 from .recording import Recording
 from .report.source import quote_lines
 from .sandbox.choose import choose_sandbox, remove_scratch
@@ -35,6 +42,8 @@ class Experiment:
     scratch: Path
     steps: int | None = None
     progress: Progress = lambda *_: None
+    announce: Callable[[str], None] = lambda _: None
+    """Told what trials can touch, before the first that can."""
     widest: int = 1
     _start: str | None = None
     """`torchrun` or `plain`, once the script is known to need that on every layout."""
@@ -49,6 +58,12 @@ class Experiment:
         """Record a layout, started in whichever way the script turns out to need."""
         torchrun = self._start == "torchrun" or (self._start is None and layout.processes > 1)
         recording = self._record(layout, f"{layout} {label}".strip(), torchrun, options)
+        launcher = self.launcher
+        if launcher.sandbox.overlaid and met_foreign_file(recording):
+            network = launcher.sandbox.network == "open"
+            launcher.sandbox = choose_sandbox(self.scratch, launcher.cwd, network, overlay=False)
+            self.announce(launcher.sandbox.notice)
+            return self.run(layout, label, **options)
         if self._start is None and ("spawned" in recording.facts or needs_torchrun(recording)):
             self._start = "plain" if "spawned" in recording.facts else "torchrun"
             if torchrun != (self._start == "torchrun") or len(self.launcher.gpus) > 1:
@@ -179,6 +194,7 @@ def open_experiment(
     constants: Sequence[str] = (),
     network: bool = False,
     progress: Progress = lambda *_: None,
+    announce: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Experiment]:
     """Choose the device and the sandbox, and keep a scratch folder for as long as they are used."""
     if os.name != "posix":
@@ -193,7 +209,8 @@ def open_experiment(
     scratch = Path(tempfile.mkdtemp(prefix="samestep-")).resolve()
     try:
         launcher = Launcher(command, cwd, choose_sandbox(scratch, cwd, network), timeout, gpus)
-        yield Experiment(launcher, scratch, steps, progress, widest)
+        announce(launcher.sandbox.notice)
+        yield Experiment(launcher, scratch, steps, progress, announce, widest)
     finally:
         remove_scratch(scratch)
 
@@ -203,20 +220,18 @@ def check(
     layouts: Sequence[TrialLayout],
     *,
     accept: Collection[str] = (),
-    announce: Callable[[str], None] = lambda _: None,
     growth: bool = True,
     **options: Any,
 ) -> CheckResult:
     """Run a script under each layout and name what differs. The first is the reference.
 
-    `announce` is told what trials can touch, before the first. With `growth`, a script with no
-    fault is run once more, to see how fast rounding grows. `options` are `open_experiment`'s.
+    With `growth`, a script with no fault is run once more, to see how fast rounding grows.
+    `options` are those of `open_experiment`.
     """
     if unknown := sorted(set(accept) - set(CAUSES)):
         raise CheckError(f"{unknown[0]!r} is not a cause. The causes are: {', '.join(CAUSES)}.")
     with open_experiment(words, layouts, **options) as experiment:
         launcher = experiment.launcher
-        announce(launcher.sandbox.notice)
         trials = experiment.trials(layouts)
         result = conclude(trials, shlex.join(words), accept)
         rounding = [f.layout for f in result.findings if f.cause == "rounding"]

@@ -1,5 +1,7 @@
 """Whether a run can be judged at all, and if not, what to tell the user."""
 
+import errno
+import os
 import re
 import signal
 
@@ -38,7 +40,12 @@ def needs_torchrun(recording: Recording) -> bool:
 
 
 def needs_fabric_run(recording: Recording) -> bool:
-    return any("you must call `.launch()`" in error.detail for error in recording.own_errors)
+    return recording.ending == "failed" and "you must call `.launch()`" in recording.output
+
+
+def met_foreign_file(recording: Recording) -> bool:
+    """A user's overlay cannot copy a file or folder that has another owner or group."""
+    return recording.ending == "failed" and os.strerror(errno.EOVERFLOW) in recording.output
 
 
 def _failed_only_at_exit(recording: Recording) -> bool:

@@ -104,7 +104,10 @@ def _not_reached(reference: Study) -> list[str]:
             "The end of an epoch (tail-window, stale-shuffle, most of data-coverage): there is no "
             f"DataLoader to mark it, and the samples had not begun to repeat when {why}."
             if not run.finished
-            else "A second epoch (stale-shuffle): the samples never repeated."
+            else (
+                "A second epoch (stale-shuffle): no DataLoader marks one, and the samples did "
+                "not repeat as a whole."
+            )
         )
     elif not epochs or not epochs[0].complete:
         found.append(f"The end of the first epoch (tail-window, stale-shuffle): {why}.")

@@ -1,5 +1,6 @@
 """Do on the CPU and gloo what a script asks of CUDA and NCCL."""
 
+import dis
 import inspect
 import sys
 from typing import Any
@@ -88,12 +89,14 @@ def _move_classes(journal: Journal, moved: Call) -> None:
                 return isinstance(instance, real)
 
         stand_in = StandsIn(real.__name__, (), {})
-        return property(
-            lambda _: (
-                stand_in if journal.is_users(sys._getframe(1)) else vars(torch)[real.__name__]
-            ),
-            lambda _, value: vars(torch).update({real.__name__: value}),
-        )
+
+        def get(_: object) -> Any:
+            # Compiled code looks the class up too, while the user's frame is in a call.
+            frame = sys._getframe(1)
+            named = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("LOAD_")
+            return stand_in if named and journal.is_users(frame) else vars(torch)[real.__name__]
+
+        return property(get, lambda _, value: vars(torch).update({real.__name__: value}))
 
     members = {
         "device": offered(torch.device, device),

@@ -52,7 +52,7 @@ def can_return(now: Sequence[Place], earlier: Sequence[Place]) -> bool:
 def remainder_test(code: CodeType, offset: int) -> int | None:
     """The line of the nearest `if ... % ...` that decides whether this instruction runs."""
     instructions = _instructions(code)
-    lines = [i.positions.lineno if i.positions else None for i in instructions]
+    lines: list[int | None] = [i.positions.lineno if i.positions else None for i in instructions]
     remainders = {line for i, line in zip(instructions, lines, strict=True) if i.argrepr == "%"}
     for jump, line in reversed(list(zip(instructions, lines, strict=True))):
         if jump.offset < offset and line in remainders and jump.opname.startswith("POP_JUMP"):

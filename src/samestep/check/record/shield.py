@@ -115,8 +115,8 @@ class Shield:
             for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 if original in able:
                     able.add(getattr(os, name))
-        for module, *details in _COMPILED:
-            when_imported(module, functools.partial(self._cover, *details))
+        for module, name, position, keyword, use in _COMPILED:
+            when_imported(module, functools.partial(self._cover, name, position, keyword, use))
 
     def _cover(self, name: str, position: int, keyword: str, use: str, module: Any) -> None:
         def around(original: Call, *args: Any, **kwargs: Any) -> Any:

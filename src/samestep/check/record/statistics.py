@@ -34,8 +34,9 @@ class _Source:
 
     def tag(self, tensor: torch.Tensor, differentiable: bool) -> None:
         found = (self.where, self.rows, bool(self.forwards.depth), differentiable)
-        if tensor.grad_fn is not None:
-            tensor.grad_fn.metadata.setdefault(_TAG, []).append(found)
+        node: Any = tensor.grad_fn
+        if node is not None:
+            node.metadata.setdefault(_TAG, []).append(found)
 
     def __call__(self, name: str, args: tuple[Any, ...], result: Any) -> None:
         if name.endswith("_like") or name.startswith(_ONLY_SHAPE):

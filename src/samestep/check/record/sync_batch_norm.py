@@ -18,7 +18,10 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Total.apply(gradient, ctx.group), None
+        return _total(gradient, ctx.group), None
+
+
+_total: Call = _Total.apply
 
 
 def _forward(_: Call, layer: Any, input: torch.Tensor) -> torch.Tensor:
@@ -28,7 +31,7 @@ def _forward(_: Call, layer: Any, input: torch.Tensor) -> torch.Tensor:
     values = input.movedim(1, -1).double()
     flat = values.reshape(-1, input.shape[1])
     own = torch.stack([flat.sum(0), flat.square().sum(0), torch.full_like(flat[0], len(flat))])
-    total, squares, count = _Total.apply(own, group)
+    total, squares, count = _total(own, group)
     mean = total / count
     variance = squares / count - mean.square()
     if layer.track_running_stats:

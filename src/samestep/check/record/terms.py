@@ -65,7 +65,7 @@ def tag_reductions(journal: Journal) -> None:
     def scaling(power: int, original: Call, loss: torch.Tensor, factor: Any) -> Any:
         result = original(loss, factor)
         if type(factor) in (int, float) and factor > 0 and type(result) is torch.Tensor:
-            node = result.grad_fn if result.dim() == 0 else None
+            node: Any = result.grad_fn if result.dim() == 0 else None
             if node is not None and (line := journal.caller()):
                 node.metadata[_SCALED] = (line, float(factor) ** power)
         return result

@@ -117,12 +117,12 @@ def remove_scratch(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def choose_sandbox(scratch: Path, cwd: Path, network: bool) -> Sandbox:
+def choose_sandbox(scratch: Path, cwd: Path, network: bool, overlay: bool = True) -> Sandbox:
     sandbox = Sandbox(network="open" if network else "filtered")
     if sys.platform == "linux":
         if not network and works(closed := Sandbox(network="closed"), scratch, cwd):
             sandbox = closed
-        for files in ("overlay", "overlay in memory", "locked mirror"):
+        for files in ("overlay", "overlay in memory") * overlay + ("locked mirror",):
             if works(stronger := dataclasses.replace(sandbox, files=files), scratch, cwd):
                 return stronger
     return sandbox

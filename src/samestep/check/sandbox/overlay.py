@@ -131,7 +131,8 @@ class Overlay:
         lower = lower if lower.exists() else layer / "empty"
         upper.chmod(stat.S_IMODE(lower.stat().st_mode) | stat.S_IRWXU)
         if self._unprivileged and is_within(self._cwd, [folder]):
-            self._adopt_folders(lower, upper)
+            # The kernel could not copy the folders above it, which are often another user's.
+            (upper / Path(self._cwd).relative_to(folder)).mkdir(parents=True, exist_ok=True)
         # By descriptor, because the options have no way to quote a name.
         handles = [os.open(path, os.O_RDONLY) for path in (lower, upper, work)]
         try:
@@ -142,15 +143,3 @@ class Overlay:
         finally:
             for handle in handles:
                 os.close(handle)
-
-    def _adopt_folders(self, lower: Path, upper: Path) -> None:
-        """The kernel cannot copy a folder of another user or group into the layer, so we do."""
-        waiting = [Path(self._cwd)]
-        (upper / waiting[0].relative_to(lower)).mkdir(parents=True, exist_ok=True)
-        if waiting[0].stat()[4:6] == (os.geteuid(), os.getegid()):
-            return
-        for folder in itertools.islice(waiting, 2000):
-            (upper / folder.relative_to(lower)).mkdir(exist_ok=True)
-            with contextlib.suppress(OSError):
-                below = (e.path for e in os.scandir(folder) if e.is_dir(follow_symlinks=False))
-                waiting += [Path(path) for path in below if path != self._scratch]

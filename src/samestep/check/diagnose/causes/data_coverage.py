@@ -51,8 +51,8 @@ def _report(case: Case, step: int | None, epoch: Epoch, evidence: str, surplus: 
 
 def _own_shuffle(case: Case, size: int) -> Permutation | None:
     """A shuffle of at least this many things, before training, that each rank made otherwise."""
-    ranks = [case.study.own.events(Permutation, rank) for rank in (0, 1)]
-    for a, b in zip(*ranks, strict=False):
+    first, second = (case.study.own.events(Permutation, rank) for rank in (0, 1))
+    for a, b in zip(first, second, strict=False):
         if (a.where, a.size) == (b.where, b.size) and a.size >= size and a.state != b.state:
             return a
     return None
