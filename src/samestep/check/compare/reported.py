@@ -120,7 +120,8 @@ def recipe_of(study: Study, points: list[Point]) -> str | None:
 
     errors = {name: error(name) for _, found in rows for name in found}
     # In 16 bits several ways may come within the floor, and only the closest count.
-    allowed = max(1e-5, coarsest, min(study.tolerance.floor, 3 * min(errors.values(), default=0)))
+    closest = 3 * min(errors.values(), default=0) if len(rows) > 2 else 0
+    allowed = max(1e-5, coarsest, min(study.tolerance.floor, closest))
     fitting = [name for name, found in errors.items() if found <= allowed]
     for way, source in fitting:
         if way != "right" and (way.startswith("a mean") or ("right", source) not in fitting):

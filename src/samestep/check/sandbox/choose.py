@@ -22,7 +22,8 @@ _PACKAGES = os.path.realpath(sysconfig.get_path("purelib"))
 
 def _caches() -> list[str]:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    named = [f"{home}/huggingface", f"{home}/torch", *filter(None, map(os.environ.get, _CACHES))]
+    named = [f"{home}/{library}" for library in ("huggingface", "torch", "matplotlib")]
+    named += filter(None, map(os.environ.get, _CACHES))
     paths = sorted({os.path.realpath(os.path.expanduser(path)) for path in named})
     return [path for index, path in enumerate(paths) if not is_within(path, paths[:index])]
 
@@ -88,7 +89,7 @@ class Sandbox:
             text = "Trials run in a scratch view of all your files, and change none outside /dev."
         else:
             text = "Trials run in a scratch copy of this folder. They may add to the caches of "
-            text += "torch and Hugging Face"
+            text += "torch, Hugging Face and matplotlib"
             if self.files == "locked mirror":
                 text += ", and can change no other file outside /dev."
             else:

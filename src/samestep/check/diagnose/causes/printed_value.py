@@ -19,11 +19,8 @@ def find(case: Case) -> None:
             continue
         pairs = _pairs(case, label, ours, theirs.get((label, line), {}))
         wrong = [(a, b) for a, b in pairs if not close(study, a.value, b.value, a.resolution)]
-        recipe = (
-            None
-            if pairs and not wrong and not _reference_is_cut(case)
-            else recipe_of(study, points)
-        )
+        cleared = pairs and not wrong and not _reference_is_cut(case)
+        recipe = None if cleared or is_held_out(label) else recipe_of(study, points)
         if wrong and reference and not (is_held_out(label) and case.has("eval-padding")):
             point, twin = wrong[0]
             evidence = (
