@@ -60,3 +60,13 @@ def test_trainer_masks_the_same_tokens_in_any_batch(tmp_path):
 
     assert (labels(12) != -100).any()
     assert labels(5).equal(labels(12))
+
+
+def test_a_coin_falls_once_for_the_whole_evaluation():
+    data = torch.arange(24.0)
+
+    def scaled(x):
+        return ss.Mean(x * torch.rand(()))
+
+    found = [ss.evaluate(torch.nn.Identity(), data, scaled, micro_batch=n) for n in (1, 5, 24)]
+    assert [each["loss"] for each in found] == pytest.approx([found[0]["loss"]] * 3)

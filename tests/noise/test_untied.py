@@ -80,6 +80,56 @@ def test_the_stop_names_the_line_and_the_way_on(body, audit):
     assert "Step 1" in str(stop.value)
 
 
+def sorted_with(noise):
+    def body(x):
+        order = x[:, 0].argsort()
+        return noise(x[order])[order.argsort()]
+
+    return vectors(body)
+
+
+RARE = {
+    "a row's coin": lambda x: x * (torch.rand(len(x), 1) > 0.02),
+    "stochastic depth": lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.98),
+    "dropout": lambda x: F.dropout(x, 0.01),
+}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", RARE)
+def test_a_coin_that_rarely_falls_is_proven_too(name, seed):
+    with pytest.raises(ss.SamestepError, match=r"Step 1 .* cannot be tied"):
+        train(sorted_with(RARE[name]), micro_batch=3, seed=seed, audit=False)
+    plain, options = vectors(RARE[name]), {"seed": seed, "audit": False}
+    assert gap(train(plain, micro_batch=3, **options), train(plain, **options)) < 1e-13
+
+
+def test_noise_that_grows_from_nothing_is_proven_once_it_shows():
+    def warming_up(draw):
+        def wrap(model, loss):
+            first = model[0].weight.detach().clone()
+            return lambda b: loss([draw(b[0], float(not model[0].weight.equal(first)))])
+
+        return {"make": vectors(lambda x: x), "wrap": wrap, "audit": False}
+
+    def on_sorted(x, strength):
+        order = x[:, 0].argsort()
+        return (x[order] + strength * torch.randn_like(x))[order.argsort()]
+
+    with pytest.raises(ss.SamestepError, match=r"Step 2 .* cannot be tied"):
+        train(micro_batch=3, **warming_up(on_sorted))
+    honest = warming_up(lambda x, strength: x + strength * torch.randn_like(x))
+    assert gap(train(micro_batch=3, **honest), train(**honest)) < 1e-13
+
+
+@pytest.mark.parametrize("coin", [np.random.rand, random.random])
+@pytest.mark.parametrize("falls", [lambda u: u < 0.01, lambda u: u > 0.99])
+def test_mixing_behind_a_rare_coin_of_the_host_stops(coin, falls):
+    mixup = vectors(lambda x: 0.7 * x + 0.3 * x.flip(0) if falls(coin()) else x)
+    with pytest.raises(ss.SamestepError, match=r"Step 1 .* coupled"):
+        train(mixup, micro_batch=3)
+
+
 def test_a_draw_that_reads_the_padded_width_stops():
     with pytest.raises(ss.SamestepError, match=r"padding|cannot be tied"):
         train(tokens(a_place_in_the_width), micro_batch=3)

@@ -102,18 +102,19 @@ class Draws:
     def draw(self, shape: Shape, device: torch.device, kind: str) -> Draw | None:
         """None leaves the draw to torch."""
         keyed = self.keyed(shape, device, kind)
-        if keyed is None:
-            return None
+        return None if keyed is None else self._draw(keyed, shape, device, kind)
+
+    def _draw(self, keyed: Keyed, shape: Shape, device: torch.device, kind: str) -> Draw:
         assert self._state is not None
         rule, grids = keyed.rule, self._state.grids
         name = rule[:3], rule.from_end, keyed.shape, keyed.row, keyed.is_off, device
         if name not in grids:
-            samples = self._samples if keyed.row is None else self._samples[keyed.row :]
-            vectors = rule.counters(keyed.shape, samples, self.lengths)
-            if keyed.is_off:
-                vectors = [np.zeros_like(vector) for vector in vectors]
-            grids[name] = Grid(vectors, self.step_key, device)
+            grids[name] = Grid(self._vectors(keyed, self._samples), self.step_key, device)
         return Draw(shape, grids[name], keyed.key, keyed.is_off)
+
+    def _vectors(self, keyed: Keyed, samples: Keys) -> list[Keys]:
+        vectors = keyed.rule.counters(keyed.shape, samples[keyed.row :], self.lengths)
+        return [np.zeros_like(vector) for vector in vectors] if keyed.is_off else vectors
 
     def keyed(self, shape: Shape, device: torch.device, kind: str) -> Keyed | None:
         if self.held is not None:

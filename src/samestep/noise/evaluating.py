@@ -25,14 +25,16 @@ class Evaluated(Draws):
         return self._state.count(place, len(shape))
 
     def _apply(self, call: Call, shape: Shape) -> Keyed | None:
+        # A coin for the batch, such as LayerDrop's, falls once for the whole evaluation.
+        is_coin = not shape or (set(shape) == {1} and self._size > 1)
+        if is_coin and self.rows.step != Purpose.COLLATE:
+            return self._key(call, Rule(Tie.SHARED), shape)
         if self._size == 1:
             return self._key(call, Rule(Tie.ALONE), shape)
         if shape[:1] == (self._size,):
             return self._key(call, Rule(Tie.AXIS, (-len(shape),)), shape)
-        # LayerDrop tosses its coin in eval mode too, and ignores it.
-        if set(shape) - {1} or self.rows.step == Purpose.COLLATE:
-            warn(
-                f"An evaluation draws noise whose first axis is not the samples ({call.line}), so "
-                "its values follow the layout. Evaluate one sample at a time to fix them."
-            )
+        warn(
+            f"An evaluation draws noise whose first axis is not the samples ({call.line}), so its "
+            "values follow the layout. Evaluate one sample at a time to fix them."
+        )
         return None

@@ -52,6 +52,11 @@ def evaluation_combine(seed: int, index: int) -> int:
     return key(seed, Purpose.EVALUATION, Purpose.COMBINE, index)
 
 
+# The first number of `random` and of NumPy is under 0.002 for one, and over 0.998 for the other.
+# So the audit sees both sides of a coin that they toss.
+_EXTREME_ON_HOST = {1: 0x2E6_0000033E, 2: 0x13F_000000BD}
+
+
 def audit(trial: int) -> int:
     """Nothing that the audit draws is kept, so the run's seed does not enter."""
-    return key(trial, Purpose.MODEL)
+    return _EXTREME_ON_HOST.get(trial) or key(trial, Purpose.MODEL)

@@ -60,6 +60,9 @@ class Keying:
         self._reports: list[Report] = []
         self._is_thorough = False
         self._lessons = Counter[Site | int]()
+        self._faint: set[Site] = set()
+        self._looked_at = 0
+        """The number of the last step that had a lesson."""
 
     def begin_step(self, job: Job, *, thorough: bool) -> None:
         step = job.step
@@ -124,13 +127,17 @@ class Keying:
             has_dropout = any(m.training and m.p for m in job.modules.of_type(_DropoutNd))
             if saw_noise or has_dropout or rules.by_site:
                 wanted = wanted or Report()
-        if wanted is None:
+        is_due = step.number > self._looked_at and step.number & (step.number - 1) == 0
+        again = self._faint if is_due else set()
+        if wanted is None and not again:
             return
+        wanted, self._looked_at = wanted or Report(), step.number
         self._give_up_on_repeats(job, rules, wanted)
         fused.install(job.modules.device)
         with preserved(), step.auditing():
-            own = self._learn(job, step, rules, wanted)
-        learned, doubt = self._comm.exchange(f"the noise of {step.label}", own)[0]
+            own = self._learn(job, step, rules, wanted, again)
+        learned, doubt, faint = self._comm.exchange(f"the noise of {step.label}", own)[0]
+        self._faint = (self._faint - again) | faint
         step.take_rules(learned)
         if doubt and learned.by_site and self._findings.outcome == PASSED:
             self._findings.add(_doubt(doubt))
@@ -144,15 +151,15 @@ class Keying:
             compat.forget_compiled_code()  # It was compiled outside the run, with its own draws.
 
     def _learn(
-        self, job: Job, step: PlannedStep, rules: Rules, wanted: Report
-    ) -> tuple[Rules, str | None]:
+        self, job: Job, step: PlannedStep, rules: Rules, wanted: Report, faint: set[Site]
+    ) -> tuple[Rules, str | None, set[Site]]:
         state = State(job, job.function, step.feed.source, self._side_effects.writes(job.modules))
         rows = max(
             len(piece.positions) for share in step.feed.step(step.number).shares for piece in share
         )
         with state.prepared(), fixed_statistics(state.modules, is_grouped=job.is_grouped):
             arguments = self._comm, job, step, Candidates(step), state, self._external
-            lesson = Lesson(Trials(*arguments, modules=self._keys), rules, wanted, rows)
+            lesson = Lesson(Trials(*arguments, modules=self._keys), rules, wanted, rows, faint)
             try:
                 lesson.learn(
                     kernel_site(step.update),
@@ -164,7 +171,7 @@ class Keying:
         for entry in wanted.entries:
             if self._lessons[entry] >= _MOST_LESSONS:
                 lesson.rules.compiled[entry] = None
-        return lesson.rules, lesson.doubt
+        return lesson.rules, lesson.doubt, lesson.faint
 
 
 def _finding(line: str, rule: Rule) -> Finding:

@@ -1,7 +1,7 @@
 """One round of learning: from the draws that had no rule, to a rule for each."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from samestep.engine.audit.probe import Trial
@@ -13,9 +13,13 @@ from samestep.engine.noise.proof import Proof
 from samestep.engine.noise.survey import Identity, Survey, common_sizes, identity_of
 from samestep.engine.noise.trials import Trials
 from samestep.errors import is_out_of_memory
+from samestep.noise.recording import Seen
 from samestep.noise.report import Report, Surprise
 from samestep.noise.rules import Rule, Rules, Site, Tie
 
+_DROPOUT = ("bernoulli_", "native_dropout", "attention")
+# In a batch of two. At a rate of 0.01, ten of them fall.
+_MANY_COINS = 1024
 _SHARED = Rule(Tie.SHARED)
 _HOST = Rule(
     Tie.NONE,
@@ -29,7 +33,10 @@ _KERNEL = Rule(Tie.NONE, problem="a kernel or a thread that samestep cannot reac
 
 
 class Lesson:
-    def __init__(self, trials: Trials, old: Rules, wanted: Report, rows_allowed: int) -> None:
+    def __init__(
+        self, trials: Trials, old: Rules, wanted: Report, rows_allowed: int, faint: Collection[Site]
+    ) -> None:
+        """`faint` are known draws to prove again."""
         self.rules = Rules(
             {site: rule for site, rule in old.by_site.items() if site not in wanted.surprises},
             dict(old.compiled),
@@ -42,7 +49,9 @@ class Lesson:
         self._old = old.by_site
         self._wanted = wanted
         self._survey = Survey(trials, dict(self.rules.by_site), rows_allowed)
-        self._new: dict[Site, Rule] = {}
+        self._new = {site: self.rules.by_site[site] for site in faint if site in self.rules.by_site}
+        self.faint: set[Site] = set()
+        """The draws that had too little effect to be proven, as in a warm-up from 0."""
 
     def learn(self, kernels: Site, definition: str, *, audit: str | None) -> None:
         """`audit` is its outcome. After a fault, no rule can be proven and none needs to be."""
@@ -164,11 +173,16 @@ class Lesson:
         rules, trials = self.rules.by_site, self._trials
         if not (pairs := self._telling_pairs()) or any(rules[s].tie is Tie.NONE for s in hosts):
             return
-        proof = Proof(trials, pairs, rules)
-        if proof.holds(thorough=False):
-            return
         # A coin for the whole step stays on, so that the same layers run.
         sites = [site for site, rule in self._new.items() if _can_be_wrong(rule)]
+        seen = [each for each in self._survey.seen() if each.call.site in sites]
+        proof = Proof(trials, pairs, rules, has_coins=any(map(_may_leave_no_trace, seen)))
+        if proof.holds(thorough=False):
+            by_line: dict[str, set[Site]] = {}
+            for each in (each for each in seen if each.kind not in _DROPOUT):
+                by_line.setdefault(each.call.line, set()).add(each.call.site)
+            self.faint = {site for own in by_line.values() if proof.is_faint(own) for site in own}
+            return
         if proof.holds_without(sites):
             proof.mend(sites, self._shares(sites))
             rules |= proof.rules
@@ -218,6 +232,14 @@ class Lesson:
                 *(s[axis] // 2 for s in shapes for axis in self._new[site].axes)
             )
         return shares
+
+
+def _may_leave_no_trace(seen: Seen) -> bool:
+    """A number may be compared with a small chance, and a mask may have few elements."""
+    is_mask = seen.kind in _DROPOUT
+    return seen.kind in ("uniform_", "bernoulli") or (
+        is_mask and math.prod(seen.shape) < _MANY_COINS
+    )
 
 
 def _can_be_wrong(rule: Rule) -> bool:

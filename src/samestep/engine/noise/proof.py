@@ -5,30 +5,42 @@ With the right rules, samples A and B give the same gradient as AB, as BA, and a
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from itertools import combinations
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import combinations, product
 
 from samestep.engine.audit.probe import Trial
 from samestep.engine.audit.samples import Rows
 from samestep.engine.audit.sketches import Vector, distance, mean_of
 from samestep.engine.noise.survey import identity_of
 from samestep.engine.noise.trials import Trials
+from samestep.errors import is_out_of_memory
+from samestep.noise.recording import Contrast
 from samestep.noise.rules import Rule, Site, Tie
 
-_FLOOR_MARGIN = 2
+_FLOOR_MARGIN, _CLEARLY = 2, 10
 # Views of a sample that are concatenated, and heads or copies that follow the sample axis.
 _MOST_VIEWS, _MOST_INNER = 10, 64
 
 _UNPROVEN = Rule(
     Tie.NONE,
     problem="a sample gets other noise from it beside other samples, as when rows are sorted, "
-    "selected or padded in the middle, or when the draw picks a place in the padded width",
+    "selected or padded in the middle, when the draw picks a place in the padded width, or when a "
+    "loop over that width runs backwards or shares its dropout module with another",
 )
 
 
 class Proof:
-    def __init__(self, trials: Trials, pairs: list[Rows], rules: Mapping[Site, Rule]) -> None:
+    def __init__(
+        self,
+        trials: Trials,
+        pairs: list[Rows],
+        rules: Mapping[Site, Rule],
+        *,
+        has_coins: bool = False,
+    ) -> None:
+        """`has_coins`: some draw may change nothing in a few samples."""
         self.rules = dict(rules)
+        self._has_coins = has_coins
         self._trials = trials
         self._pairs = pairs
         self._baseline = 0.0
@@ -89,9 +101,17 @@ class Proof:
         self.rules |= dict.fromkeys(group, first)
         return False
 
-    def gradient(self, cut: list[Rows], off: Collection[Site], trial: Trial) -> Vector:
+    def is_faint(self, sites: Collection[Site]) -> bool:
+        """Whether these draws hardly move the gradient, so that nothing is proven of them."""
+        on, off = (self.gradient(self._pairs, each, Trial()) for each in ((), sites))
+        return distance(on, off) <= _CLEARLY * self._trials.rounding.tolerance
+
+    def gradient(
+        self, cut: list[Rows], off: Collection[Site], trial: Trial, contrast: Contrast | None = None
+    ) -> Vector:
         passes = {
-            rows: self._trials.keyed(rows, self.rules, off, trial) for rows in dict.fromkeys(cut)
+            rows: self._trials.keyed(rows, self.rules, off, trial, contrast)
+            for rows in dict.fromkeys(cut)
         }
         found = [passes[rows].measured for rows in cut]
         vector = mean_of([each.sketch for each in found], sum(each.count or 0 for each in found))
@@ -102,20 +122,35 @@ class Proof:
         )
 
     def _gap(self, off: Collection[Site]) -> float:
-        worst = 0.0
-        for a, b in self._pairs:
-            apart = self.gradient([(a, a), (b, b)], off, Trial())
-            for mixed in ((a, b), (b, a)):
-                worst = max(worst, distance(apart, self.gradient([mixed, mixed], off, Trial())))
-        return worst
+        def gap(a: int, b: int, contrast: Contrast | None) -> float:
+            apart = self.gradient([(a, a), (b, b)], off, Trial(), contrast)
+            mixed = (
+                self.gradient([each, each], off, Trial(), contrast) for each in ((a, b), (b, a))
+            )
+            return max(distance(apart, each) for each in mixed)
+
+        return self._worst(gap)
 
     def _floor(self, off: Collection[Site]) -> float:
         """How far rounding alone moves the gradient."""
-        worst = 0.0
-        for a, b in self._pairs:
-            plain, *jittered = (self.gradient([(a, b)], off, Trial(jitter=n)) for n in (0, 1, -1))
-            worst = max(worst, *(distance(plain, each) for each in jittered))
-        return _FLOOR_MARGIN * worst
+
+        def floor(a: int, b: int, contrast: Contrast | None) -> float:
+            trials = (Trial(jitter=n) for n in (0, 1, -1))
+            plain, *jittered = (self.gradient([(a, b)], off, each, contrast) for each in trials)
+            return max(distance(plain, each) for each in jittered)
+
+        return _FLOOR_MARGIN * self._worst(floor)
+
+    def _worst(self, measure: Callable[[int, int, Contrast | None], float]) -> float:
+        found = [measure(a, b, None) for a, b in self._pairs]
+        for (a, b), is_flipped in product(self._pairs, (False, True) * self._has_coins):
+            # The loss may not be made for such extremes, which then prove nothing.
+            try:
+                found += filter(math.isfinite, [measure(a, b, Contrast(a, is_flipped))])
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+        return max(found, default=0.0)
 
 
 def _variants(rule: Rule, share: int, is_left: bool) -> Iterator[Rule]:

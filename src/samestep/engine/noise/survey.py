@@ -19,8 +19,9 @@ _MIXES = Rule(Tie.NONE, problem="it pairs or shuffles the samples of a micro-bat
 _UNEVEN = Rule(Tie.NONE, problem="its size or its number of calls follows the batch unevenly")
 _PACKED = Rule(
     Tie.NONE,
-    problem="it has so many values for one sample and so many for the next, with no padding (for "
-    "samples that are packed end to end, give the plan their `lengths`)",
+    problem="it has so many values for one sample and so many for the next, with no padding (write "
+    "`dropout(x)[mask]`, not `dropout(x[mask])`; samples that are packed end to end need the "
+    "plan's `lengths`, and one value for each unit of length)",
 )
 
 

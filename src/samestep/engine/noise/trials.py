@@ -13,7 +13,7 @@ from samestep.engine.audit.samples import Rows
 from samestep.engine.noise.candidates import Candidates
 from samestep.errors import is_out_of_memory
 from samestep.noise import draws
-from samestep.noise.recording import Recording, Seen
+from samestep.noise.recording import Contrast, Recording, Seen
 from samestep.noise.rules import Rule, Rules, Site
 from samestep.rng.generators import next_on_host, seed_host
 from samestep.rng.keys import Purpose
@@ -56,9 +56,14 @@ class Trials(Probe):
         return self.keyed(rows, rules, (), Trial())
 
     def keyed(
-        self, rows: Rows, rules: Mapping[Site, Rule], off: Collection[Site], trial: Trial
+        self,
+        rows: Rows,
+        rules: Mapping[Site, Rule],
+        off: Collection[Site],
+        trial: Trial,
+        contrast: Contrast | None = None,
     ) -> Pass:
-        self._rules, self._off = Rules(dict(rules)), off
+        self._rules, self._off, self._contrast = Rules(dict(rules)), off, contrast
         self._recordings: list[Recording] = []
         self._host: dict[Site, tuple[float, float]] = {}
         self.state.restore()
@@ -87,7 +92,7 @@ class Trials(Probe):
         own = draws.Rows(
             step.feed.plan.seed, purpose, step.number, update, np.array(rows), self.samples.lengths
         )
-        self._recordings.append(Recording(self._rules, own, self._off))
+        self._recordings.append(Recording(self._rules, own, self._off, self._contrast))
         # The step's own coins, so that the pass takes the branches that the step does.
         seed_host(self._recordings[-1].step_key)
         return self._recordings[-1]

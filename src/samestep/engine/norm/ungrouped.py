@@ -127,6 +127,12 @@ def _line_to_add(step: PlannedStep) -> str:
         size = min(size, feed.layout.most_rows(int(lengths.max())))
     is_same = lengths is None and set(sizes[:-1]) <= {size} and sizes[-1] > min(1, size - 1)
     whole = feed.plan.batch_size
+    if size == 1:
+        return (
+            "Add a `norm_group` to the plan (or to SameStepStrategy or SameStepTrainer), and let "
+            "a micro-batch hold that many samples. `norm_group=1` gives these micro-batches' "
+            "statistics, but only to layers that see several values of a channel in one sample."
+        )
     return (
         f"Add `norm_group={size}` to the plan (or to SameStepStrategy or SameStepTrainer): it "
         f"{'gives' if is_same else 'comes closest to'} these micro-batches' statistics, on any "
