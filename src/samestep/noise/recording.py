@@ -50,7 +50,7 @@ class Recording(Draws):
     """Every draw is keyed. One whose site is `off` gives all its elements one value."""
 
     def __init__(
-        self, rules: Rules, rows: Rows, off: Collection[Site], contrast: Contrast | None
+        self, rules: Rules, rows: Rows, off: Collection[Site], contrast: Contrast | None = None
     ) -> None:
         super().__init__(rules, rows)
         self.seen: list[Seen] = []
