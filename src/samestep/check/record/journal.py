@@ -25,7 +25,7 @@ _FRAMEWORKS = {
     "lightning_fabric": "fabric",
     "accelerate": "accelerate",
 }
-_LIBRARIES = "torch torchvision accelerate transformers diffusers trl peft timm lightning"
+_LIBRARIES = "torch torchvision accelerate transformers diffusers trl peft lightning"
 
 
 def digest(data: bytes) -> str:

@@ -90,6 +90,7 @@ def _misweighted(case: Case) -> bool:
 
 
 def _report(case: Case, key: str, point: Point, evidence: str) -> None:
+    where = point.log.where[key]
     span = "evaluation" if is_held_out(key) else "update or epoch that it stands for"
     reduce = "accelerator.reduce" if case.framework in ("accelerate", "trainer") else "all_reduce"
     ranks = case.several_ranks or any(other.layout.processes > 1 for other in case.others)
@@ -103,13 +104,13 @@ def _report(case: Case, key: str, point: Point, evidence: str) -> None:
             f"on_epoch=True{', sync_dist=True' * ranks} and batch_size set to the count."
         )
     elif case.framework == "trainer" and key.endswith("eval_loss"):
+        where = case.configured_at or where
         fix = (
             "Trainer's eval_loss is a mean of batch means. Compute the figure from per-sample "
-            "values in compute_metrics."
+            "values in compute_metrics, and return it as 'loss'."
         )
     ours = "step.log records the mean over the whole step"
     ours = "run.evaluate gives the mean over all samples" if is_held_out(key) else ours
-    where = point.log.where[key]
     if not case.has("logged-value"):
         case.report("logged-value", point.position, where, evidence, fix, ours)
         case.plot(key)
