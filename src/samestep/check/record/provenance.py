@@ -32,6 +32,8 @@ class Provenance:
             self._by_dataset[id(loader.dataset)] = line
         known = (self._by_dataset.get(id(each)) for each in _nested(loader.dataset, "dataset"))
         self._lines[loader] = next(filter(None, known), None) or self._journal.line()
+        if line := self._lines[loader]:  # Lightning stands between the user's call and this one.
+            self._by_dataset.setdefault(id(loader.dataset), line)
 
     def _sampler(self, original: Call, sampler: Any, *args: Any, **kwargs: Any) -> None:
         original(sampler, *args, **kwargs)
