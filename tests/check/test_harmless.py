@@ -63,6 +63,7 @@ os.mkdir("kept")
 assert os.listdir("kept") == []
 pathlib.Path("kept/new").touch()
 sqlite3.connect("runs.db").execute("create table runs (name)")
+subprocess.run("echo new > link; echo new > absolute", shell=True, check=True)
 subprocess.run("echo new > by-shell; rm removed; echo new > kept/other", shell=True, check=True)
 assert read("by-shell") == "new\\n" and not os.path.exists("removed")
 """
@@ -100,6 +101,7 @@ def test_files_are_as_they_were_and_no_run_sees_another(files, python, tmp_path,
         (work / name).write_text("old")
     (work / "runs.db").touch()
     (work / "link").symlink_to("target")
+    (work / "absolute").symlink_to(work / "target")
     (work / "train.py").write_text(CARELESS)
     monkeypatch.setenv("ELSEWHERE", str(tmp_path / "far"))
     before = snapshot(tmp_path)

@@ -50,6 +50,8 @@ class Experiment:
     _as_fabric_run: bool = False
     _offer: int | None = None
     """How many GPUs the script is told of on the CPU, if not one for each process."""
+    _failures: list[tuple[int, CheckError]] = field(default_factory=list)
+    """The reference's, with how far each attempt got. The furthest shows the script's own error."""
     _needed: int | None = None
     _runs: int = 0
     _feeds: dict[TrialLayout, dict[str, Any]] = field(default_factory=dict)
@@ -82,12 +84,12 @@ class Experiment:
         try:
             require_usable(recording, self.launcher.timeout, self._needed)
         except CheckError as error:
-            if not (options.get("reference") and self._offer_otherwise(recording)):
-                raise
-            try:
-                return self.run(layout, f"with {self._offer} GPUs on offer", **options)
-            except CheckError:
-                raise error from None
+            if options.get("reference"):
+                self._failures.append((sum(map(len, recording.ranks)), error))
+                if self._offer_otherwise(recording):
+                    return self.run(layout, f"with {self._offer} GPUs on offer", **options)
+                raise max(self._failures, key=lambda failure: failure[0])[1] from None
+            raise
         return recording
 
     def _offer_otherwise(self, recording: Recording) -> bool:

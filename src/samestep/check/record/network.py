@@ -37,11 +37,12 @@ def refuse_connections(directory: Path, ports: Collection[int], closed: bool) ->
         note(found[1] if found else "the Hugging Face Hub")
         original(error, *args)
 
+    def watch_hub(module: Any) -> None:
+        if hasattr(module, "OfflineModeIsEnabled"):
+            wrap(module.OfflineModeIsEnabled, "__init__", hub_offline)
+
     when_imported("socket", lambda module: _watch(module, note, ports, closed))
-    when_imported(
-        "huggingface_hub.errors",
-        lambda module: wrap(getattr(module, "OfflineModeIsEnabled", None), "__init__", hub_offline),
-    )
+    when_imported("huggingface_hub.errors", watch_hub)
 
 
 def _watch(socket: Any, note: Call, ports: Collection[int], closed: bool) -> None:

@@ -48,6 +48,11 @@ class Mirror:
                 if stat.S_ISDIR(status.st_mode) and not self.is_free(path):
                     self._unfold(path)
                     waiting += [os.path.join(path, name) for name in _listdir(path)]
+                elif stat.S_ISLNK(status.st_mode):
+                    # Or a program that the shield cannot reach would follow it to the real file.
+                    target = _readlink(path)
+                    _unlink(self.root + path)
+                    _symlink(self.root * is_within(target, [cwd]) + target, self.root + path)
                 elif stat.S_ISREG(status.st_mode) and status.st_size <= min(room, LARGEST_COPY):
                     self._unfold(path)
                     room -= status.st_size
