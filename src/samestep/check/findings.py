@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass, field
 
-FAULTS = (
-    "rank-desync",
-    "batch-size",
-    "data-coverage",
-    "stale-shuffle",
-    "empty-denominator",
+IN_GRADIENTS = (
     "replica-drift",
     "lost-gradients",
     "clip-order",
@@ -16,6 +11,14 @@ FAULTS = (
     "loss-scale",
     "mean-of-means",
     "tail-window",
+)
+FAULTS = (
+    "rank-desync",
+    "batch-size",
+    "data-coverage",
+    "stale-shuffle",
+    "empty-denominator",
+    *IN_GRADIENTS,
     "scheduler-clock",
     "state-clock",
     "shared-rng",

@@ -1,11 +1,13 @@
 """Start one run of the script, watch it, and leave no process behind."""
 
+import compileall
 import contextlib
 import json
 import os
 import pickle
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -41,6 +43,10 @@ class Launcher:
     timeout: float
     gpus: list[str]
     """The GPUs that trials may use; none if they all run on the CPU."""
+
+    def __post_init__(self) -> None:
+        if not sys.dont_write_bytecode:  # A trial would compile the observer, and then discard it.
+            compileall.compile_dir(_BOOT.parent, quiet=2)
 
     def record(
         self,

@@ -10,21 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..findings import CheckResult, Finding
+from ..findings import IN_GRADIENTS, CheckResult, Finding
 
 _STYLES = (("#444444", "o"), ("#0072b2", "s"), ("#d55e00", "^"), ("#009e73", "D"), ("#cc79a7", "v"))
-_IN_GRADIENTS = {
-    "lost-gradients",
-    "clip-order",
-    "batch-statistics",
-    "coupled-loss",
-    "loss-scale",
-    "mean-of-means",
-    "tail-window",
-    "replica-drift",
-    "state-clock",
-    "unexplained",
-}
 
 
 class Plot(NamedTuple):
@@ -96,7 +84,7 @@ def _plot_for(finding: Finding, result: CheckResult) -> Plot | None:
             finding.value, {c.layout: c.values.get(finding.value, {}) for c in result.curves}
         )
     differing = [c.layout for c in result.curves if c.layers and c.layout in layouts]
-    if finding.cause in _IN_GRADIENTS:
+    if finding.cause in (*IN_GRADIENTS, "state-clock", "unexplained"):
         return _differences(result, differing)
     return (
         _differences(result, layouts)
