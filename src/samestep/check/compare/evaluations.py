@@ -94,7 +94,8 @@ def _from_loaders(run: RecordedRun, inferences: dict[int, list[Inference]]) -> l
 def same_evaluation(study: "Study", position: int) -> bool | None:
     """Whether both layouts evaluated the same samples there; None if neither evaluated."""
     ours, theirs = (
-        [e for e in s.evaluations if e.position == position] for s in (study, study.against) if s
+        [e for e in s.evaluations if e.position == position]
+        for s in (study, study.against or study)
     )
     if not ours and not theirs:
         return None

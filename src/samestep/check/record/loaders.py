@@ -143,6 +143,7 @@ class Loaders:
             return self._collate(collate, data, [digest(sample or b"") for sample in samples])
 
         fetcher.collate_fn = spy
+        self.generated, self.drew_at, self.seeded_at = False, None, None  # Forget the sampler's.
         self._thread.loading += 1
         try:
             batch = original(fetcher, indices)
@@ -164,8 +165,7 @@ class Loaders:
             "drew_at": self.drew_at,
             "seeded_at": self.seeded_at,
         }
-        self.shuffled = self.generated = False
-        self.drew_at = self.seeded_at = None
+        self.shuffled = False
         if worker:
             return {_ENVELOPE: pickle.dumps(notes), "batch": batch}
         self._thread.fetched = notes

@@ -5,6 +5,7 @@ its elements really had.
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -118,8 +119,20 @@ def find_reductions(loss: torch.Tensor) -> tuple[list[Reduction], list[tuple[str
             scalings += filter(None, [node.metadata.get(_SCALED)])
             waiting.extend(reversed(inputs))
         elif inputs:
-            found.append(Reduction(GradientEdge(node, number), "other", None, None, None))
+            where = _nearest_line(node)
+            found.append(Reduction(GradientEdge(node, number), "other", where, None, None))
     return found, scalings[:16]
+
+
+def _nearest_line(node: Any) -> str | None:
+    """That of a sum or a mean which a scalar was made from, as a ratio of two sums is."""
+    waiting = [node]
+    for each in itertools.islice(waiting, 32):
+        if _TAG in each.metadata:
+            line: str | None = each.metadata[_TAG][1]
+            return line
+        waiting += [child for child, _ in each.next_functions if child is not None]
+    return None
 
 
 def _is_linear(name: str, node: Any, inputs: list[Any]) -> bool:

@@ -66,7 +66,7 @@ def _limited(case: Case, reference: Study) -> bool:
     twins = {(e.position > 0, e.where, e.occurrence): e for e in reversed(reference.evaluations)}
     for ours in sorted(study.evaluations, key=lambda e: not e.position):
         twin = twins.get((ours.position > 0, ours.where, ours.occurrence))
-        if twin is None or not (ours.position or _is_reported(study)):
+        if twin is None or not (ours.position or all(map(_is_reported, (study, reference)))):
             continue
         cut_short = not (ours.sweeps and ours.complete and twin.complete)
         full = all(

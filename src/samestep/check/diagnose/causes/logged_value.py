@@ -22,7 +22,8 @@ def find(case: Case) -> None:
             # One point per micro-batch, each under its own number: the axis is at fault.
             unjudged.append(key)
             continue
-        if case.has("eval-padding") and all(same_evaluation(study, p) is not None for p in points):
+        evaluated = all(same_evaluation(study, position) is not None for position in points)
+        if case.has("eval-padding") and evaluated and not _is_the_loss(theirs.get(key, {})):
             continue
         if not _judge(case, key, points, theirs.get(key, {})):
             unjudged.append(key)

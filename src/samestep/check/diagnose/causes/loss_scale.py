@@ -4,6 +4,7 @@ import math
 import statistics
 
 from ...compare.scales import Weighing, layout_factor
+from ...events import Collective
 from ..case import Case
 
 _DIVIDING = ("accelerate", "lightning")
@@ -49,6 +50,17 @@ def _blame(case: Case, weighing: Weighing, scale: float, name: str) -> tuple[str
             "If forward takes **kwargs, Trainer expects the loss to be divided by "
             "num_items_in_batch. Do that, or remove **kwargs, or set accepts_loss_kwargs = False."
         )
+    study, processes = case.study, case.study.layout.processes
+    reach = study.accounts[weighing.step].reach * processes
+    if (
+        processes > 1
+        and math.isclose(reach, processes, rel_tol=0.03)
+        and math.isclose(scale, reach, rel_tol=0.03)
+    ):
+        sums = [call for call in study.run.events(Collective, 0) if call.name == "all_reduce"]
+        if sums:
+            where = max(sums, key=lambda call: call.size or 0).where
+            return where, "all_reduce sums the ranks' gradients. Divide them by the process count."
     for line, factor in event.scaled_at:
         if math.isclose(factor, scale, rel_tol=0.03):
             owner = case.framework.title() if case.framework in _DIVIDING else "Something else"
