@@ -73,6 +73,11 @@ def _read(script):
     return stored["pairs"]
 
 
+def stored_pairs():
+    """A pair that has not been recorded yet is left to `-m soak`."""
+    return [pair for pair in PAIRS if " ".join(pair[:2]) in _read(pair[0].split()[0])]
+
+
 def load(words, layouts):
     return json.loads(_read(words.split()[0])[f"{words} {layouts}"], object_hook=unpack)
 

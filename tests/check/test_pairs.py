@@ -8,10 +8,11 @@ import torch
 
 from samestep.check.diagnose.conclude import conclude
 from samestep.check.experiment import check
+from samestep.check.findings import FAULTS
 from samestep.check.layouts import parse_layouts
 
 from .pairs import ALL, LIVE, ONE, PAIRS, SCRIPTS, TWO, command
-from .recordings import load
+from .recordings import load, stored_pairs
 
 # A comment marks the line at which a cause must be reported: `# cause`, or `# cause: variation`.
 OTHER_MARKS = {"mean-of-means": "the loss", "clip-order": "the clip", "logged-value": "the log"}
@@ -63,7 +64,7 @@ def assert_right(result, words, faults):
         assert all(result.compared.values()), "a pass must rest on gradients that were compared"
 
 
-@pytest.mark.parametrize(("words", "layouts", "faults"), PAIRS)
+@pytest.mark.parametrize(("words", "layouts", "faults"), stored_pairs())
 def test_faults_are_named_in_a_stored_recording(words, layouts, faults):
     assert_right(stored(words, layouts), words, faults)
 
@@ -77,7 +78,7 @@ def test_faults_are_named_in_a_run(python, tmp_path, words, layouts, faults):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("words", "layouts", "faults"), PAIRS[::3])
+@pytest.mark.parametrize(("words", "layouts", "faults"), stored_pairs()[::3])
 def test_the_counts_of_a_report_agree(words, layouts, faults):
     result = stored(words, layouts)
     assert result.verdict.startswith(f"{len(result.failures) or 'No'} fault")
@@ -100,6 +101,10 @@ def test_the_counts_of_a_report_agree(words, layouts, faults):
 )
 def test_the_fix_fits_the_script(words, layouts, fix):
     assert any(fix in finding.fix for finding in stored(words, layouts).failures)
+
+
+def test_every_fault_has_a_stored_recording():
+    assert {cause for _, _, faults in stored_pairs() for cause in faults.split()} == set(FAULTS)
 
 
 def test_a_report_says_what_stood_in_and_what_was_not_checked():
