@@ -173,7 +173,7 @@ def test_a_fault_in_the_terminal_as_json_and_as_a_page(samestep_check, python, t
     assert document["format"] == 1
     assert "2 times 1x4x1's" in finding.pop("evidence")
     assert finding.pop("fix").startswith("Divide this term by the accumulation count")
-    assert "> 11 |     net(x).square().mean().backward()  # [red]<i>" in result.stdout
+    assert "> 11 |         net(x).square().mean().backward()  # [red]<i>" in result.stdout
     assert finding == {
         "cause": "loss-scale",
         "severity": "fault",

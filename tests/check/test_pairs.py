@@ -54,7 +54,8 @@ def assert_right(result, words, faults):
         assert bool(printed) == ("print-last" in words)
     source = (SCRIPTS / f"{words.split()[0]}.py").read_text()
     for finding in (*result.failures, *printed):
-        assert marked_lines(words, finding.cause) in ([], [finding.where])
+        if finding.value != "val/loss":  # `# the log` marks the training loss.
+            assert marked_lines(words, finding.cause) in ([], [finding.where])
         advice = finding.fix.partition(" With samestep")[0]
         for word, thing in NEEDS.items():
             assert not re.search(word, advice) or re.search(thing, source), advice

@@ -25,7 +25,9 @@ def _reaches(code: CodeType, start: int, goal: int, avoid: int = -1) -> bool:
     while waiting:
         index = waiting.pop()
         following = []
-        if not instructions[index].opname.startswith(_ENDS):
+        # From a `raise`, the question is where the code would have gone without it.
+        raised = index == first and instructions[index].opname == "RAISE_VARARGS"
+        if raised or not instructions[index].opname.startswith(_ENDS):
             following.append(index + 1)
         if instructions[index].opcode in dis.hasjrel:
             following.append(index_of[instructions[index].argval])
@@ -41,7 +43,9 @@ def can_return(now: Sequence[Place], earlier: Sequence[Place]) -> bool:
     for (code, offset), (old_code, old_offset) in zip(now, earlier, strict=False):
         if code is not old_code:
             return False
-        if _reaches(code, offset, old_offset):
+        loops = ((i.offset, i.argval) for i in _instructions(code) if i.opname == "FOR_ITER")
+        shared = any(start < offset < end and start < old_offset < end for start, end in loops)
+        if shared or _reaches(code, offset, old_offset):
             return True
         if offset != old_offset:
             return False
