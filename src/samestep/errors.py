@@ -17,7 +17,13 @@ STOP_SIGNALS = [
 ]
 """How a launcher, a scheduler or a person asks a job to stop."""
 
-_OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory")
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "out of memory",
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, cuDNN and their kin allocate outside torch's cache.
+)
 _ON_ALL_RANKS = "_samestep_on_all_ranks"
 _LIBRARIES = {"samestep", "torch", "lightning", "pytorch_lightning", "transformers", "contextlib"}
 
@@ -58,12 +64,11 @@ def is_raised_on_all_ranks(error: BaseException) -> bool:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # torch's CPU allocator raises a plain RuntimeError.
-    is_torchs = type(error).__name__ == "OutOfMemoryError"
-    return (
-        is_torchs
-        or isinstance(error, MemoryError)
-        or (type(error) is RuntimeError and any(sign in str(error) for sign in _OUT_OF_MEMORY))
+    kind = type(error).__name__
+    has_sign = kind in ("RuntimeError", "AcceleratorError") and any(
+        sign in str(error) for sign in _OUT_OF_MEMORY
     )
+    return has_sign or kind == "OutOfMemoryError" or isinstance(error, MemoryError)
 
 
 def line_of(file: str, number: int | None) -> str:

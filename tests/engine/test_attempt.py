@@ -38,9 +38,9 @@ TABLE = {
         Outcome(is_void=True),
         {"stage": Stage.ENCODE, "known": None},
     ),
-    "0 / 0": (FIRST, outcome([8], math.nan, has_zero_count=True), {"waits_for_counts": True}),
+    "0 / 0": (FIRST, outcome([8], math.nan, has_zero_count=True), {"guards_counts": True}),
     "0 / 0 was not the cause": (
-        FIRST._replace(waits_for_counts=True),
+        FIRST._replace(guards_counts=True),
         outcome([8], math.nan, has_zero_count=True),
         None,
     ),

@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate, get_worker_info
 
+from samestep.devices.transfers import uploading_ahead
+
 _IMMUTABLE = (str, bytes, int, float, type(None), Enum, PurePath, np.generic)
 _MUTABLE = (Tensor, list, dict, set, bytearray)
 
@@ -51,12 +53,16 @@ def tensors_in(batch: Any) -> list[Tensor]:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """A copy of `batch` on `device`, so that a loss may change it and still be called again."""
-    # Only a copy onto a GPU is safe to read without waiting.
-    non_blocking = device.type == "cuda"
+    if device.type == "cpu":
+        return _moved(batch, device, lambda tensor: tensor.to(device, copy=True))
+    with uploading_ahead(device) as send:
+        return _moved(batch, device, send)
 
+
+def _moved(batch: Any, device: torch.device, send: Callable[[Tensor], Tensor]) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=non_blocking, copy=True)
+            return send(leaf)
         if hasattr(leaf, "to"):
             return copied(leaf).to(device)
         return copied(leaf) if _holds_data(leaf) else leaf
@@ -89,8 +95,12 @@ def _holds_data(value: Any, depth: int = 4) -> bool:
 
 def pinned(batch: Any) -> Any:
     def pin(leaf: Any) -> Any:
-        on_cpu = not isinstance(leaf, Tensor) or leaf.is_cpu
-        return leaf.pin_memory() if on_cpu and hasattr(leaf, "pin_memory") else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+        if not (leaf.is_cpu and _is_dense(leaf)):
+            return leaf
+        # Pinning keeps the strides, and so cannot copy into an expanded tensor or an `unfold`.
+        return (leaf if leaf.is_contiguous() else leaf.clone()).pin_memory()
 
     return map_leaves(batch, pin)
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from samestep.data.batches import to_device
-from samestep.data.prefetch import Prefetcher
+from samestep.data.prefetch import Prefetcher, Workers
 from samestep.data.source import Request, Source, evaluation_request, seed_evaluation
 from samestep.data.step_input import MicroBatch
+from samestep.devices.accelerator import has_streams
 from samestep.errors import SamestepError
 from samestep.noise.draws import Draws
 from samestep.rng import seeds
@@ -34,7 +35,7 @@ class EvaluatedGroup:
         can_shrink: bool,
         seed: int,
         keys_by_sample: bool,
-        workers: int,
+        workers: Workers,
         device: torch.device,
     ) -> None:
         self.label = label
@@ -48,7 +49,7 @@ class EvaluatedGroup:
         self._device = device
         shifted = (call._replace(positions=start + np.asarray(call.positions)) for call in calls)
         requests = ((call, self._request(call)) for call in shifted)
-        self._stream = Prefetcher(source, requests, workers, device.type == "cuda")
+        self._stream = Prefetcher(source, requests, workers, has_streams(device))
         self._left = len(calls)
         self._halves: list[MicroBatch] = []
         self._latest = MicroBatch(0, None)

@@ -14,10 +14,11 @@ from samestep.data.cut import Layout, Piece, cut
 from samestep.data.groups import group_sizes
 from samestep.data.history import History
 from samestep.data.plan import PlanSpec, StepSamples
-from samestep.data.prefetch import Prefetcher
+from samestep.data.prefetch import Prefetcher, Workers
 from samestep.data.source import Drawn, Request, Source
 from samestep.data.step_input import MicroBatch
 from samestep.data.watch import Watch
+from samestep.devices.accelerator import has_streams, in_use
 from samestep.errors import InputError, SamestepError, raised_on_all_ranks, warn
 from samestep.noise.draws import Rows
 from samestep.noise.report import Report
@@ -76,7 +77,7 @@ class Feed:
         rank: int,
         device: torch.device,
         in_lockstep: bool,
-        workers: int,
+        workers: Workers,
         history: History,
     ) -> None:
         self.plan = plan
@@ -97,7 +98,7 @@ class Feed:
         self._next = (0, 0)
         self._has_warned = False
         # The default `collate` makes new tensors, which nothing else holds.
-        is_on_cpu = device.type == "cpu" and not torch.cuda.is_initialized()
+        is_on_cpu = device.type == "cpu" and not in_use()
         self._gives_away = source.collate is None and not workers and is_on_cpu
         self._watch: Watch | None = None
         self._watched: StepSamples | None = None
@@ -164,7 +165,7 @@ class Feed:
             self.close()
         while wanted not in self._batches:
             if self._prefetcher is None:
-                pin = self.device.type == "cuda"
+                pin = has_streams(self.device)
                 self._prefetcher = Prefetcher(
                     self.source, self._requests(number), self.workers, pin
                 )

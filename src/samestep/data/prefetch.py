@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -15,9 +16,34 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from samestep.data.batches import pinned
 from samestep.data.source import Request, Source
-from samestep.errors import STOP_SIGNALS
+from samestep.errors import STOP_SIGNALS, SamestepError
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+
+
+@dataclass(frozen=True)
+class Workers:
+    """A rank's loader processes, with the DataLoader's settings for them. False if there are none."""
+
+    number: int = 0
+    prefetch_factor: int | None = None
+    timeout: float = 0
+    multiprocessing_context: Any = None
+
+    @classmethod
+    def of(cls, loader: Any) -> Self:
+        return cls(
+            loader.num_workers,
+            loader.prefetch_factor,
+            loader.timeout,
+            loader.multiprocessing_context,
+        )
+
+    def __bool__(self) -> bool:
+        return self.number > 0
+
+
+NO_WORKERS = Workers()
 
 
 class _Loaded:
@@ -81,21 +107,26 @@ class Prefetcher:
     """Gives each request's tag and batch, in order."""
 
     def __init__(
-        self, source: Source, requests: Iterable[tuple[Any, Request]], workers: int, pin: bool
+        self, source: Source, requests: Iterable[tuple[Any, Request]], workers: Workers, pin: bool
     ) -> None:
         dataset = _Requested(source)
         self.reads_files = False
         """Whether a worker has opened a file for a batch."""
         self._stream: Iterator[_Loaded]
-        if not workers and not pin:
-            self._stream = map(dataset.__getitem__, requests)
+        self._workers = workers
+        if not workers:
+            loaded = map(dataset.__getitem__, requests)
+            self._stream = map(_Loaded.pin_memory, loaded) if pin else loaded
             return
         collects = gc.isenabled()
         loader = DataLoader(
             dataset,
             batch_size=None,
             sampler=requests,
-            num_workers=workers,
+            num_workers=workers.number,
+            prefetch_factor=workers.prefetch_factor,
+            timeout=workers.timeout,
+            multiprocessing_context=workers.multiprocessing_context,
             collate_fn=_unchanged,
             pin_memory=pin,
             worker_init_fn=partial(_start_worker, collects),
@@ -109,7 +140,15 @@ class Prefetcher:
                 gc.enable()
 
     def __next__(self) -> tuple[Any, Any]:
-        loaded = next(self._stream)
+        try:
+            loaded = next(self._stream)
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader timed out"):
+                raise
+            raise SamestepError(
+                f"A loader worker gave no batch within {self._workers.timeout:g} s. Look for a "
+                "sample or a file system that hangs, or give the workers a longer timeout."
+            ) from error
         self.reads_files |= loaded.read_files
         return loaded.tag, loaded.batch
 

@@ -33,8 +33,8 @@ class Attempt(NamedTuple):
     lowest_scale: float = math.inf
     is_float16: bool = False
     """Whether gradients have too little range for a guess that is far out."""
-    waits_for_counts: bool = False
-    """Whether a count on a GPU is read before its backward pass, to see if it is 0."""
+    guards_counts: bool = False
+    """Whether the backward pass is guarded against a count of 0 that is on a device."""
 
 
 class Outcome(NamedTuple):
@@ -59,8 +59,8 @@ def next_attempt(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     if attempt.stage is not Stage.TRAIN:
         return attempt._replace(stage=Stage.TRAIN, known=outcome.found)
     loss, is_finite = outcome.loss, math.isfinite(outcome.raw_norm)
-    if not is_finite and loss.has_zero_count and not attempt.waits_for_counts:
-        return attempt._replace(waits_for_counts=True)
+    if not is_finite and loss.has_zero_count and not attempt.guards_counts:
+        return attempt._replace(guards_counts=True)
     if attempt.known is None:
         count = loss.common_denominator
         if count is None:
@@ -90,13 +90,13 @@ class Expectations:
     several_denominators: bool = False
     encode_repeats: bool = False
     divides_by_zero: bool = False
-    """Whether a mean over nothing has spoiled a gradient, so that counts must be waited for."""
+    """Whether a mean over nothing has spoiled a gradient, so that passes must be guarded."""
 
     def guess(self, size: int) -> float:
         return _power_of_two(self.count_per_unit * size)
 
     def learn(self, attempt: Attempt, outcome: Outcome, size: int) -> None:
-        self.divides_by_zero = attempt.waits_for_counts
+        self.divides_by_zero = attempt.guards_counts
         if attempt.first_stage is Stage.ENCODE:
             self.encode_repeats = True
         elif attempt.first_stage is not Stage.DECLARE:

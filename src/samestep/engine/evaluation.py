@@ -11,6 +11,7 @@ from samestep.data.cut import Layout, cut
 from samestep.data.evaluated import EvaluatedGroup
 from samestep.data.feed import calls_of
 from samestep.data.plan import digest
+from samestep.data.prefetch import NO_WORKERS, Workers
 from samestep.data.source import Source
 from samestep.distributed.communicator import Communicator
 from samestep.engine.findings import BATCH_NORM
@@ -32,7 +33,7 @@ class Evaluation:
     layout: Layout
     seed: int = 0
     keys_by_sample: bool = True
-    workers: int = 0
+    workers: Workers = NO_WORKERS
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     label: str = "`evaluate`"
     accept: Collection[str] = ()
@@ -79,7 +80,7 @@ class Evaluation:
 
     def _groups(self, edges: list[int]) -> Generator[EvaluatedGroup, None, None]:
         # Starting workers for each of a `Joint`'s groups would cost more than it saves.
-        workers = self.workers if len(edges) == 2 else 0
+        workers = self.workers if len(edges) == 2 else NO_WORKERS
         for start, stop in pairwise(edges):
             lengths = None if self.lengths is None else self.lengths[start:stop]
             shares = cut(stop - start, lengths, self.layout)

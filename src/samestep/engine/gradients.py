@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.devices.transfers import Reader
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import is_sharded, local, local_gradients
 from samestep.engine.plain_sum import PlainSum
@@ -72,9 +73,12 @@ class Gradients:
         self._widen()
         self.reducer.take_once(ordinal)
 
-    def norms(self) -> list[Tensor]:
-        """The norm of each gradient's local part, in order, as flat tensors."""
-        return _norms(local_gradients(self._holders))
+    def norms(self, reader: Reader) -> list[float]:
+        """The norm of each gradient's local part, in order, once `reader` has read."""
+        found: list[float] = []
+        norms = _norms(local_gradients(self._holders))
+        reader.add(norms, lambda *read: found.extend(n for each in read for n in each.tolist()))
+        return found
 
     def share_of_norm(self, norms: list[float]) -> float:
         """This rank's part, such that each distinct element counts once over all ranks."""

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from samestep.data.step_input import MicroBatch
+from samestep.devices.transfers import upload
 from samestep.distributed.communicator import Communicator
 from samestep.engine.passes import Pass, Roots
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.losses.rows import Encoded, assemble, checked_rows, combine
 from samestep.losses.terms import Joint, Mean, functions_of
-from samestep.losses.totals import TermRecorder, on_host
+from samestep.losses.totals import TermRecorder
 from samestep.rng.generators import seed_all
 
 # Wide enough for kernels that differ with autograd on, in bfloat16; fresh noise is far wider.
@@ -32,16 +33,17 @@ class Rows(NamedTuple):
 
 
 class Encoding(Pass):
-    def __init__(self, joint: Joint, comm: Communicator, key: int) -> None:
+    def __init__(self, joint: Joint, comm: Communicator, key: int, device: torch.device) -> None:
         super().__init__(functions_of(joint)[0])
         self._comm = comm
         self._key = key
+        self._device = device
         self._own: list[Encoded] = []
 
     def take(self, micro_batch: MicroBatch, returned: Any) -> None:
         tensors = checked_rows(returned, micro_batch.positions)
         if not micro_batch.is_filler:
-            kept = [on_host(t) if self._comm.size > 1 else t.detach().clone() for t in tensors]
+            kept = [upload(tensor.detach(), self._device, copy=True) for tensor in tensors]
             self._own.append(Encoded(micro_batch.positions, kept))
 
     def report(self) -> tuple[list[Encoded], int]:
@@ -63,17 +65,20 @@ def combined(joint: Joint, rows: Rows, comm: Communicator, recorder: TermRecorde
     seed_all(rows.key)
     value = combine(joint, rows.tensors)
     if comm.rank == 0:
-        mean = Mean.from_mean(value.detach().double(), len(rows.tensors[0]))
-        recorder.add({"loss": mean}, None)
+
+        def record(read: Tensor) -> None:
+            recorder.add({"loss": Mean.from_mean(read.double(), len(rows.tensors[0]))}, None)
+
+        recorder.reader.add([value.detach().clone()], record)
     return value
 
 
 class SendingBack(Pass):
     """Its `rows` are leaves, which take their gradient from `combine` before the pass."""
 
-    def __init__(self, joint: Joint, rows: Rows, device: torch.device, *, checks: bool) -> None:
+    def __init__(self, joint: Joint, rows: Rows, *, checks: bool) -> None:
         super().__init__(functions_of(joint)[0])
-        leaves = [t.detach().to(device).requires_grad_(t.is_floating_point()) for t in rows.tensors]
+        leaves = [t.detach().requires_grad_(t.is_floating_point()) for t in rows.tensors]
         self.rows = rows._replace(tensors=leaves)
         self._places = iter(rows.own_places)
         self._checks = checks
@@ -82,10 +87,10 @@ class SendingBack(Pass):
         leaves, roots = self.rows.tensors, Roots([], [])
         places = None
         if not micro_batch.is_filler:
-            places = next(self._places).to(leaves[0].device, non_blocking=True)
+            places = upload(next(self._places), leaves[0].device)
         for output, leaf in zip(checked_rows(returned, micro_batch.positions), leaves, strict=True):
             if places is not None and self._checks:
-                _require_repeat(output, leaf[places])
+                self.recorder.reader.add(_gap(output, leaf[places]), _require_repeat)
             if output.requires_grad and leaf.grad is not None:
                 roots.tensors.append(output)
                 roots.gradients.append(
@@ -94,9 +99,14 @@ class SendingBack(Pass):
         return roots
 
 
-def _require_repeat(second: Tensor, first: Tensor) -> None:
-    second, first = second.detach().double(), first.detach().double()
-    if (second - first).norm() > _REPEAT_TOLERANCE * first.norm():
+def _gap(second: Tensor, first: Tensor) -> list[Tensor]:
+    wide = torch.promote_types(first.dtype, torch.float32)
+    second, first = second.detach().to(first.device, wide), first.detach().to(wide)
+    return [(second - first).norm(), first.norm()]
+
+
+def _require_repeat(gap: Tensor, size: Tensor) -> None:
+    if gap > _REPEAT_TOLERANCE * size:
         raise InputError(
             "`encode` returned other rows when it was called again on the same batch, so the "
             "gradient would be wrong. Draw its noise from torch's global generator, which is "

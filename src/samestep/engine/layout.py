@@ -11,6 +11,7 @@ from samestep.data.cut import CPU_CALL_COST, GPU_CALL_COST, Layout
 from samestep.data.feed import Feed
 from samestep.data.history import History
 from samestep.data.plan import PlanSpec
+from samestep.data.prefetch import Workers
 from samestep.data.source import Source
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError
@@ -51,7 +52,7 @@ def make_feed(
     layout: Layout,
     comm: Communicator,
     modules: Modules,
-    workers: int,
+    workers: Workers,
     history: History,
 ) -> Feed:
     # SyncBatchNorm counts in any mode, since the loop may switch it on later.

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samestep.data.batches import map_leaves
 from samestep.data.step_input import MicroBatch
+from samestep.devices.transfers import numbers_of
 from samestep.engine.attempt import Attempt
-from samestep.engine.graph import zero_gradients_of
+from samestep.engine.graph import zero_gradients_of_empty
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.losses.matching import Key, keys_of
 from samestep.losses.terms import Part, parts_of
@@ -50,7 +52,7 @@ class Pass:
 
     def report(self) -> Any:
         """What this rank tells the others at the end."""
-        return self.recorder.read()[0]
+        return self.recorder.read()
 
     def conclude(self, reports: list[Any]) -> Any:
         """What the pass has found, from all ranks' reports."""
@@ -78,11 +80,13 @@ class Declaring(Pass):
 
     def take(self, micro_batch: MicroBatch, returned: Any) -> None:
         if not micro_batch.is_filler:
-            self._declared.append(returned)
+            self._declared.append(map_leaves(returned, _kept))
 
     def report(self) -> list[dict[Any, float]]:
         try:
-            return [{key: float(n) for key, n in _by_key(each).items()} for each in self._declared]
+            rows = list(map(_by_key, self._declared))
+            numbers = iter(numbers_of([number for row in rows for number in row.values()]))
+            return [{key: next(numbers) for key in row} for row in rows]
         except (TypeError, ValueError, RuntimeError):
             raise InputError(
                 f"`counts` returned {self._declared[0]!r:.80}. Return one number for each `Mean` "
@@ -105,6 +109,10 @@ class Declared(dict[Any, float]):
 
     def names(self, keys: Sequence[Key]) -> bool:
         return all(isinstance(key, str) and key in self for key in keys)
+
+
+def _kept(count: Any) -> Any:
+    return count.clone() if isinstance(count, Tensor) else count  # It may be reused.
 
 
 def _by_key(declared: Any) -> dict[Any, Any]:
@@ -143,7 +151,7 @@ class Training(Pass):
             divisors = [attempt.guess] * len(parts)
         else:
             divisors = list(denominators_of(parts, attempt.known))
-        return weighted(parts, divisors, scale, waits=attempt.waits_for_counts)
+        return weighted(parts, divisors, scale, guards=attempt.guards_counts)
 
 
 def denominators_of(parts: Sequence[Part], known: Mapping[Any, float]) -> Iterator[float]:
@@ -154,17 +162,20 @@ def denominators_of(parts: Sequence[Part], known: Mapping[Any, float]) -> Iterat
     return (1.0 if part.divisor is None else next(found) for part in parts)
 
 
-def weighted(parts: Sequence[Part], divisors: list[float], scale: float, *, waits: bool) -> Roots:
-    roots, sound, spoiled = Roots([], []), list[Tensor](), list[Tensor]()
+def weighted(parts: Sequence[Part], divisors: list[float], scale: float, *, guards: bool) -> Roots:
+    """With `guards`, a mean whose count is on a device is guarded against a count of 0 too."""
+    roots, counts = Roots([], []), list[Tensor | bool]()
     for part, divisor in zip(parts, divisors, strict=True):
         # A part that is empty over the whole step is left out, on every rank alike.
         if part.total.requires_grad and divisor:
             roots.tensors.append(part.total)
             roots.gradients.append(_constant(scale / divisor, part.total))
-            is_known = waits or not isinstance(part.divisor, Tensor)
-            (spoiled if is_known and part.divides_by_zero else sound).append(part.total)
-    if spoiled:
-        zero_gradients_of(spoiled, sound)
+            if not isinstance(part.divisor, Tensor):
+                counts.append(not part.divides_by_zero)
+            else:
+                counts.append(part.divisor != 0 if guards and part.divided else True)
+    if any(each is not True for each in counts):
+        zero_gradients_of_empty(roots.tensors, counts)
     return roots
 
 

@@ -5,9 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -21,7 +19,7 @@ class Observation(NamedTuple):
 
     ordinal: int
     layer: int
-    mean_and_variance: NDArray[np.float64]
+    mean_and_variance: Tensor
 
 
 class RunningStatistics:
@@ -53,19 +51,19 @@ class RunningStatistics:
 
     def close_piece(self, ordinal: int) -> None:
         for index, seen in self._open:
-            self.observations.append(Observation(ordinal, index, seen.double().cpu().numpy()))
+            self.observations.append(Observation(ordinal, index, seen))
         self._open.clear()
 
     @torch.no_grad()
     def apply(self, observations: Sequence[Observation]) -> None:
         # The sort is stable, so a layer that one micro-batch calls twice keeps that order.
-        for _, index, values in sorted(observations, key=lambda seen: seen.ordinal):
+        for _, index, seen in sorted(observations, key=lambda each: each.ordinal):
             layer = self._layers[index]
             layer.num_batches_tracked += 1
-            seen = torch.from_numpy(values).to(layer.running_mean)
             momentum = layer.momentum
             if momentum is None:  # A plain average, so from zero the layer wrote the whole value.
-                momentum = 1 / int(layer.num_batches_tracked)
+                calls = layer.num_batches_tracked
+                momentum = 1 / (int(calls) if calls.is_cpu else calls.to(seen.dtype))
                 seen = seen * momentum
             layer.running_mean.mul_(1 - momentum).add_(seen[0])
             layer.running_var.mul_(1 - momentum).add_(seen[1])

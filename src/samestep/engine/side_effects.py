@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from samestep.data.step_input import MicroBatch
+from samestep.devices.transfers import Reader
 from samestep.distributed.communicator import Communicator
 from samestep.engine.findings import SIDE_EFFECT, Findings, side_effect
 from samestep.engine.job import Job
 from samestep.errors import InputError, definition_of, raised_on_all_ranks
+from samestep.modules.checksums import fingerprint, ranks_agree
 from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules
-from samestep.modules.writes import KnownWrites, Writes, fingerprint, names_in, ranks_agree
+from samestep.modules.writes import KnownWrites, Writes, names_in
 
 _NOTHING_TO_UNDO = nullcontext()
 
@@ -20,6 +22,8 @@ _NOTHING_TO_UNDO = nullcontext()
 # went on changing; and whether one of those was written in an earlier pass too. A plain tuple,
 # since it is pickled in every step.
 _Report = tuple[int, int, dict[int, bool], bool]
+# What needs the device's values: the writes that only they show, and the buffers' checksums.
+_Readings = tuple[set[int], dict[int, int]]
 
 
 class SideEffects:
@@ -31,6 +35,8 @@ class SideEffects:
         self._writes: Writes | None = None
         self._calls = self._passes = 0
         self._repeats_passes = self._is_watching = self._is_thorough = self._may_repeat = False
+        self._buffer_marks: list[Any] = []
+        """From when the ranks last made their buffers equal."""
         self._has_seen_state = False
         """Whether a thorough step has seen a pass change a library's module."""
 
@@ -77,11 +83,11 @@ class SideEffects:
                     )
                 )
 
-    def begin_step(self, job: Job, *, thorough: bool, is_first: bool = False) -> Snapshot:
+    def begin_step(self, job: Job, *, thorough: bool, is_first: bool = False, trains: bool = False) -> Snapshot:
         """All that the step's passes may change."""
         self._may_repeat = self._is_thorough = thorough
         self._passes = 0
-        self._tensors = self.writes(job.modules).begin_step(thorough=thorough, copies_all=is_first)
+        self._tensors = self.writes(job.modules).begin_step(thorough=thorough, copies_all=is_first, defers=trains)
         return Snapshot(
             job.modules,
             job.owners,
@@ -123,6 +129,23 @@ class SideEffects:
         shapes = start.buffers.shapes() if self._comm.size > 1 else 0
         return self._calls, shapes, moving, repeated
 
+    def readings(self, start: Snapshot, reader: Reader) -> _Readings:
+        """Call it after `report`. They are whole once `reader` has read."""
+        assert self._writes is not None
+        found: _Readings = set(), {}
+        if self._is_thorough:
+            self._writes.read_hidden(reader, found[0])
+        if self._comm.size > 1 and start.buffers.slots:
+            start.buffers.read_checksums(self._buffer_marks, reader, found[1])
+        return found
+
+    def has_missed(self, job: Job, readings: Sequence[_Readings]) -> bool:
+        """Whether a write showed so late that the pass must be made again, and watch it."""
+        if not self._is_thorough or not (hidden := set().union(*(own for own, _ in readings))):
+            return False
+        self.writes(job.modules).note_hidden(hidden)
+        return job.step.is_cut and (self._bitwise or SIDE_EFFECT not in self._findings.accept)
+
     def should_repeat(self, job: Job, reports: Sequence[_Report]) -> bool:
         """With one micro-batch on each rank, only a repeat shows whether a write adds up."""
         if not (self._may_repeat and job.step.is_cut):
@@ -135,7 +158,7 @@ class SideEffects:
         self.writes(job.modules).compare_next_pass()
         return True
 
-    def settle(self, job: Job, start: Snapshot, reports: Sequence[_Report]) -> None:
+    def settle(self, job: Job, start: Snapshot, reports: Sequence[_Report], readings: Sequence[_Readings]) -> None:
         """Make buffers and written tensors equal on all ranks, or stop if they follow the cut."""
         assert self._writes is not None
         writes, comm = self._writes, self._comm
@@ -146,7 +169,10 @@ class SideEffects:
         moving = [n for own in written for n, moves in own.items() if moves]
         if places := sorted(set().union(*written)):
             moving += writes.share(comm, places, ran)
-        start.buffers.share(comm, ran[0], same_shapes=len(set(shapes)) == 1)
+        if comm.size > 1:
+            same, checksums = len(set(shapes)) == 1, [own for _, own in readings]
+            start.buffers.share(comm, ran[0], same_shapes=same, checksums=checksums)
+            self._buffer_marks = start.buffers.marks()
         if not moving:
             return
         name = writes.describe(moving[0])

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from samestep.data.planned import PlannedStep
 from samestep.data.step_input import StepInput
+from samestep.devices.accelerator import empty_cache
+from samestep.devices.transfers import Reader
 from samestep.distributed.communicator import Communicator
 from samestep.engine.attempt import Attempt, Expectations, Outcome, Stage, correction, next_attempt
 from samestep.engine.audit.auditor import Auditor
@@ -40,11 +42,13 @@ from samestep.engine.side_effects import SideEffects
 from samestep.engine.step_gradient import StepGradient, explain_no_update
 from samestep.errors import InputError, is_out_of_memory, raised_on_all_ranks, warn
 from samestep.losses.terms import Joint, Loss, require_loss
-from samestep.losses.totals import Result, TermRecorder, Totals
+from samestep.losses.totals import RankTotals, Result, TermRecorder, Totals
 from samestep.modules.collectives import NoCollectives
 from samestep.modules.shard_order import same_shards
 from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules
+
+T = TypeVar("T")
 
 _COMBINE_ORDINAL = -1
 _NOTHING = nullcontext()
@@ -61,6 +65,15 @@ class _Report(NamedTuple):
     unfrozen: list[int]
     noise: Any
     batch_norm: Any
+    readings: Any
+
+
+class _Readings(NamedTuple):
+    """What a rank has to read from its device after a training pass."""
+
+    terms: RankTotals
+    side_effects: Any
+    statistics: Any
 
 
 @dataclass(kw_only=True)
@@ -115,6 +128,7 @@ class StepEngine:
         `clip_norm` is asked after the passes, in which a framework's user may set it. A line
         search's trial may be infinite. The caller steps the optimizer.
         """
+        self._comm.device = modules.device
         job = Job(step, loss, modules, parameters, self._settings.autocast, counts, owners)
         is_synced = job.is_grouped and modules.of_type(nn.SyncBatchNorm)
         with unsynchronised() if is_synced else _NOTHING, self._transaction(job) as start:
@@ -139,11 +153,12 @@ class StepEngine:
         """The terms of `fn` over all groups. A `Joint` combines the rows of each."""
         require_loss(fn)
         comm, recorder, label = self._comm, TermRecorder(), ""
+        comm.device = modules.device
         with modules.unsynced(), torch.no_grad():
             for group in groups:
                 job, label = Job(group, fn, modules, [], self._settings.autocast), group.label
                 work = (
-                    Encoding(fn, comm, group.combine_key)
+                    Encoding(fn, comm, group.combine_key, modules.device)
                     if isinstance(fn, Joint)
                     else Evaluating(fn)
                 )
@@ -151,16 +166,14 @@ class StepEngine:
                 self.steps += 1
                 while (failed := self._visit(job, work, start, None)) is not None:
                     group.shrink(failed)  # It goes on from there, with no word to other ranks.
-                own = work.report(), self.side_effects.report(start)
-                reports, side_effects = zip(*comm.exchange(label, own), strict=True)
-                self.side_effects.settle(job, start, side_effects)
-                found = work.conclude(list(reports))
+                    empty_cache()
+                reports = self._settle(job, work, start)
+                found = work.conclude(reports)
                 if not isinstance(fn, Joint):
                     return cast(Totals, found).result()
-                rows = found._replace(tensors=[each.to(modules.device) for each in found.tensors])
                 with job.autocast():
-                    combined(fn, rows, comm, recorder)
-        return Totals(comm.exchange(f"the end of {label}", recorder.read()[0])).result()
+                    combined(fn, found, comm, recorder)
+        return Totals(comm.exchange(f"the end of {label}", recorder.read())).result()
 
     @contextmanager
     def _transaction(self, job: Job) -> Iterator[Snapshot]:
@@ -183,7 +196,7 @@ class StepEngine:
                     self._audit_groups(job)
                 self._audit(job)
                 with self.side_effects.begin_step(
-                    job, thorough=thorough, is_first=is_first
+                    job, thorough=thorough, is_first=is_first, trains=True
                 ) as start:
                     yield start
         except BaseException:
@@ -241,7 +254,7 @@ class StepEngine:
             lowest_scale=scale.lowest if scale else math.inf,
             is_float16=scale is not None or any(p.dtype == torch.float16 for p in job.parameters),
             # The bits must not depend on what earlier steps showed.
-            waits_for_counts=expected.divides_by_zero or self._settings.bitwise,
+            guards_counts=expected.divides_by_zero and not self._settings.bitwise,
         )
 
     def _run(self, job: Job, attempt: Attempt, start: Snapshot) -> Outcome:
@@ -268,17 +281,19 @@ class StepEngine:
             # would then wait for a backward pass.
             with torch.set_grad_enabled(attempt.stage is Stage.COUNT and not job.modules.sharded):
                 failed = self._visit(job, work, start, None, batch_norm)
-        # A GPU is waited for once, after the reduction; a CPU's numbers can ride along at once.
-        reads_early = not trains or job.is_on_cpu
+        side_effects = self.side_effects.report(start) if trains else None
+        readings = self._readings(work, start, batch_norm) if trains else None
         own = _Report(
             failed,
-            work.report() if reads_early else None,
+            None if trains else work.report(),
             gradients.reducer.report() if trains else None,
-            self.side_effects.report(start) if trains else None,
+            side_effects,
             len(job.parameters),
             job.unfrozen(),
             self._keying.report(),
             batch_norm.report() if batch_norm else None,
+            # A device is waited for once, after the reduction; a CPU's numbers can ride along now.
+            _read(work, readings) if job.is_on_cpu else None,
         )
         reports = comm.exchange(job.step.label, own)
         noise = [report.noise for report in reports]
@@ -289,40 +304,51 @@ class StepEngine:
         if not trains:
             return Outcome(found=work.conclude([report.work for report in reports]))
 
-        side_effects = [report.side_effects for report in reports]
-        if self.side_effects.should_repeat(job, side_effects):
+        written = [report.side_effects for report in reports]
+        if self.side_effects.should_repeat(job, written):
             self._repeat(job, work, start)
             return Outcome(is_void=True)
 
         gradients.reducer.reduce([report.usage for report in reports])
-        self.side_effects.settle(job, start, side_effects)
-        numbers, norms = work.recorder.read(*gradients.norms())
-        has_gradient = bool(norms)
-        if reads_early:
-            totals = Totals([report.work for report in reports])
+        norms = gradients.norms(work.recorder.reader)
+        if job.is_on_cpu:
+            answers, shares = [report.readings for report in reports], norms
         else:
-            late = numbers, gradients.share_of_norm(norms)
-            answers = comm.exchange(f"{job.step.label} (its numbers)", late)
-            totals, norms = Totals([each for each, _ in answers]), [each for _, each in answers]
+            late = _read(work, readings), gradients.share_of_norm(norms)
+            label = f"{job.step.label} (its numbers)"
+            answers = [each for each, _ in (both := comm.exchange(label, late))]
+            shares = [each for _, each in both]
+        terms, seen, statistics = zip(*answers, strict=True)
+        if self.side_effects.has_missed(job, seen):
+            return Outcome(is_void=True)
+        if isinstance(batch_norm, Grouped):
+            batch_norm.join(statistics)
+        self.side_effects.settle(job, start, written, seen)
+        totals = Totals(terms)
         if "loss" not in totals.terms:
             raise raised_on_all_ranks(
                 InputError("No rank passed a micro-batch. Pass at least one in all.")
             )
-        if not has_gradient and not totals.terms["loss"].is_empty:
+        if not norms and not totals.terms["loss"].is_empty:
             warn(
                 "The loss reached none of the parameters being trained, so nothing was learned. "
                 "Check for `detach()`, `no_grad`, or an optimizer made for another model."
             )
         is_void = self._auditor.has_missed(job, totals.terms["loss"].keys)
-        return Outcome(is_void, None, totals, math.hypot(*norms))
+        return Outcome(is_void, None, totals, math.hypot(*shares))
+
+    def _readings(self, work: Pass, start: Snapshot, batch_norm: Any) -> _Readings:
+        reader = work.recorder.reader
+        statistics = batch_norm.readings(reader) if isinstance(batch_norm, Grouped) else None
+        return _Readings(work.recorder.own, self.side_effects.readings(start, reader), statistics)
 
     def _pass_for(self, job: Job, attempt: Attempt) -> Pass:
         loss = job.loss
         if isinstance(loss, Joint):
             if attempt.stage is Stage.ENCODE:
-                return Encoding(loss, self._comm, job.step.combine_key)
+                return Encoding(loss, self._comm, job.step.combine_key, job.modules.device)
             checks = not self._expected.encode_repeats
-            return SendingBack(loss, attempt.known, job.modules.device, checks=checks)
+            return SendingBack(loss, attempt.known, checks=checks)
         if attempt.stage is Stage.DECLARE and job.counts is not None:
             return Declaring(job.counts)
         return Counting(loss) if attempt.stage is Stage.COUNT else Training(loss, attempt)
@@ -390,9 +416,17 @@ class StepEngine:
     def _repeat(self, job: Job, work: Pass, start: Snapshot) -> None:
         """A forward pass on top of the last, which stops the run if their writes add up."""
         with torch.set_grad_enabled(not job.modules.sharded):
-            self._visit(job, Pass(work.function), start, None)
-        own = self.side_effects.report(start)
-        self.side_effects.settle(job, start, self._comm.exchange(job.step.label, own))
+            self._visit(job, work := Pass(work.function), start, None)
+        self._settle(job, work, start)
+
+    def _settle(self, job: Job, work: Pass, start: Snapshot) -> list[Any]:
+        """End a pass that has no gradient. Returns each rank's report of its work."""
+        written = self.side_effects.report(start)
+        seen = _read(work, self.side_effects.readings(start, work.recorder.reader))
+        answers = self._comm.exchange(job.step.label, (work.report(), written, seen))
+        reports, *side_effects = zip(*answers, strict=True)
+        self.side_effects.settle(job, start, *side_effects)
+        return list(reports)
 
     def _combine(self, job: Job, work: SendingBack, attempt: Attempt) -> None:
         assert isinstance(job.loss, Joint)
@@ -410,6 +444,8 @@ class StepEngine:
         for report in reports:
             if report.out_of_memory is not None:
                 job.step.shrink(report.out_of_memory)
+                job.clear_gradients()
+                empty_cache()
                 return True
         if len({report.parameters for report in reports}) > 1:
             problem = "The ranks train different numbers of parameters."
@@ -457,5 +493,11 @@ class StepEngine:
         job.gradients = Gradients(
             self._comm, job.modules, job.parameters, is_cut=False, bitwise=False
         )
-        norms = [norm for each in job.gradients.norms() for norm in each.tolist()]
+        norms = job.gradients.norms(reader := Reader())
+        reader.read()
         return math.hypot(*self._comm.exchange(job.step.label, job.gradients.share_of_norm(norms)))
+
+
+def _read(work: Pass, readings: T) -> T:
+    work.recorder.reader.read()
+    return readings

@@ -176,9 +176,3 @@ def limits(loader: Any, options: Options, lengths: Integers | None) -> tuple[Any
         seen = (lengths[list(batch)] for batch in islice(batches, _BATCHES_MEASURED))
         padded = max((len(batch) * int(batch.max()) for batch in seen), default=0)
     return None, max(padded, int(lengths.max()))
-
-
-def unused_worker_settings(loader: Any) -> list[str]:
-    usual = {"prefetch_factor": 2, "timeout": 0, "multiprocessing_context": None, "in_order": True}
-    changed = [f"`{name}`" for name, value in usual.items() if getattr(loader, name) != value]
-    return changed if loader.num_workers else []

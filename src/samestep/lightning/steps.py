@@ -12,6 +12,7 @@ from samestep.data.feed import Feed
 from samestep.data.history import History
 from samestep.data.plan import digest, membership
 from samestep.data.planned import PlannedStep
+from samestep.data.prefetch import Workers
 from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.engine.layout import make_feed, make_layout
@@ -26,7 +27,6 @@ from samestep.lightning.loaders import (
     has_own_batches,
     limits,
     make_plan,
-    unused_worker_settings,
 )
 from samestep.lightning.refusals import is_users, refuse_accumulation
 from samestep.modules.wrappers import Modules
@@ -194,9 +194,7 @@ class StepLoader(StandIn):
                 f"the whole dataset, with `micro_tokens={layout.micro_tokens}` and "
                 f"`micro_batch={layout.micro_batch}`."
             )
-        if unused := unused_worker_settings(loader):
-            notify(f"The training loader's workers run with the default {' and '.join(unused)}.")
-        self.feed = make_feed(plan, source, layout, comm, modules, loader.num_workers, history)
+        self.feed = make_feed(plan, source, layout, comm, modules, Workers.of(loader), history)
         self.sampler = Clock(trainer, plan)
         self.step: LightningStepInput | None = None
         self._trainer = trainer

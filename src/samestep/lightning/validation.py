@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from samestep.data.history import History
-from samestep.data.prefetch import Prefetcher
+from samestep.data.prefetch import Prefetcher, Workers
 from samestep.data.source import Request, evaluation_request, seed_evaluation
+from samestep.devices.accelerator import has_streams
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.integrations.plans import is_shuffled
@@ -24,7 +25,6 @@ from samestep.lightning.loaders import (
     Options,
     StandIn,
     has_own_batches,
-    unused_worker_settings,
 )
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
@@ -62,6 +62,11 @@ class Evaluations:
     @property
     def keys_by_sample(self) -> bool:
         return self._history.noise == "sample"
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self._module.trainer.strategy.root_device
+        return device
 
     def attach(self, trainer: Any, undo: ExitStack) -> None:
         loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
@@ -136,8 +141,6 @@ class EvaluationLoader(StandIn):
             raise raised_on_all_ranks(
                 InputError(f"{problem}, but Lightning needs a batch on each. Use fewer.")
             )
-        if unused := " and ".join(unused_worker_settings(loader)):
-            evaluations.notify(f"An evaluation loader's workers run with the default {unused}.")
         evaluations.loaders.add(self)
         self._evaluations = evaluations
         self._batches = batches[comm.rank :: comm.size]
@@ -157,8 +160,8 @@ class EvaluationLoader(StandIn):
         if self._stream is None:
             order = cycle(self._batches) if loader.persistent_workers else self._batches
             requests = ((None, self._request(indices)) for indices in order)
-            pin = loader.pin_memory and torch.accelerator.is_available()
-            self._stream = Prefetcher(self._source, requests, loader.num_workers, pin)
+            pin = loader.pin_memory and has_streams(evaluations.device)
+            self._stream = Prefetcher(self._source, requests, Workers.of(loader), pin)
         stream = self._stream
         for place, indices in enumerate(self._batches):
             self._is_midway = True

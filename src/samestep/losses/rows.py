@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.arguments import Integers
+from samestep.devices.transfers import upload
 from samestep.errors import InputError
 from samestep.losses.terms import Joint, functions_of
 
@@ -61,6 +62,6 @@ def assemble(pieces: Sequence[Encoded]) -> tuple[list[Tensor], list[Tensor]]:
     sizes = [len(piece.tensors[0]) for piece in pieces]
     known = [piece.positions for piece in pieces if piece.positions is not None]
     places = torch.from_numpy(np.concatenate(known)) if known else torch.arange(sum(sizes))
-    order = places.argsort()
+    order = upload(places.argsort(), pieces[0].tensors[0].device)
     columns = zip(*(piece.tensors for piece in pieces), strict=True)
     return [torch.cat(column)[order] for column in columns], list(places.split(sizes))

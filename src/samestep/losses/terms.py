@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from samestep.devices.transfers import upload
 from samestep.errors import InputError
 from samestep.losses.origin import Origin, origin_of_caller
 
@@ -15,6 +16,13 @@ BARE_TENSOR_FIX = (
     'reduction="none"), where=y != -100)`, or `Mean.from_mean(loss, count)` if it is already a '
     "mean over `count` things."
 )
+
+
+class Check(NamedTuple):
+    """A test of values on a device, which is put off until they are read with all the others."""
+
+    tensors: Sequence[Tensor]
+    test: Callable[..., None]
 
 
 class Part(NamedTuple):
@@ -31,10 +39,11 @@ class Part(NamedTuple):
     """Whether it went through `+`, so that other micro-batches may have other parts."""
     divided: bool = False
     """Whether the user's own code divided by the count."""
+    checks: tuple[Check, ...] = ()
 
     @property
     def divides_by_zero(self) -> bool:
-        """Whether its backward pass may divide by zero. A count on a GPU is waited for."""
+        """Whether its backward pass may divide by zero. A count on a device is waited for."""
         return self.divided and not self.divisor
 
 
@@ -100,14 +109,17 @@ class Mean(Term):
                 f"weigh micro-batches alike, whatever they hold. {BARE_TENSOR_FIX}"
             )
         count: Tensor | float = values.numel()
+        checks: tuple[Check, ...] = ()
         if where is not None:
-            mask = _mask(where, values)
+            mask, checks = _mask(where, values)
             values, count = torch.where(mask, values, 0), mask.sum()
         if weight is not None:
             weights = _without_gradient(_matching("weight", weight, values), "`weight`")
             weights = weights if where is None else torch.where(mask, weights, 0)
-            values, count = values * weights, weights.sum(dtype=torch.float64)
-        self._parts = (Part(values.sum(), count, origin_of_caller(), _name(name)),)
+            values = values * weights
+            wide = torch.float64 if weights.is_cpu else values.dtype  # Not all devices have it.
+            count = weights.sum(dtype=wide)
+        self._parts = (Part(values.sum(), count, origin_of_caller(), _name(name), checks=checks),)
 
     @classmethod
     def from_sum(cls, total: Any, count: Any, *, name: str | None = None) -> Self:
@@ -122,9 +134,13 @@ class Mean(Term):
         """A micro-batch's `mean` over `count` things, such as a Hugging Face model's own loss."""
         origin = origin_of_caller(count)
         mean, count = _single(mean, "from_mean"), _count(count)
+        if isinstance(count, Tensor):
+            count = count.to(mean.device)
         total = mean * count
-        if isinstance(count, Tensor) or not count:  # A mean over nothing is NaN.
-            total = torch.where(torch.as_tensor(count != 0, device=total.device), total, 0)
+        if isinstance(count, Tensor):  # A mean over nothing is NaN.
+            total = torch.where(count != 0, total, 0)
+        elif not count:
+            total = torch.where(torch.zeros_like(total, dtype=torch.bool), total, 0)
         return cls._of(Part(total, count, origin, _name(name), declared=True, divided=True))
 
     @classmethod
@@ -178,6 +194,11 @@ Loss = Callable[[Any], Any] | Joint
 
 def parts_of(term: Term) -> tuple[Part, ...]:
     return term._parts
+
+
+def checked(mean: Mean, checks: Sequence[Check]) -> Mean:
+    [part] = mean._parts
+    return Mean._of(part._replace(checks=(*part.checks, *checks))) if checks else mean
 
 
 def offset_of(term: Term) -> float:
@@ -245,7 +266,9 @@ def _summable(values: Any, name: str) -> Tensor:
     tensor = _tensor(values, name)
     if tensor.dtype in (torch.float32, torch.float64):
         return tensor
-    return tensor.float() if tensor.is_floating_point() else tensor.double()
+    if tensor.is_floating_point():
+        return tensor.float()
+    return tensor.double() if tensor.is_cpu else tensor.long()  # Not all devices have float64.
 
 
 def _single(value: Any, name: str) -> Tensor:
@@ -264,7 +287,7 @@ def _count(value: Any) -> Tensor | float:
     count = _without_gradient(_tensor(value, "count"), "`count`")
     if count.numel() != 1:
         raise InputError(f"`count` has shape {tuple(count.shape)}. Pass one number: `mask.sum()`.")
-    return float(count) if count.is_cpu else count.reshape(())
+    return float(count) if count.is_cpu else count.reshape(()).clone()  # It may be reused.
 
 
 def _without_gradient(tensor: Tensor, name: str) -> Tensor:
@@ -277,7 +300,10 @@ def _without_gradient(tensor: Tensor, name: str) -> Tensor:
 
 
 def _matching(name: str, given: Any, values: Tensor) -> Tensor:
-    tensor = _tensor(given, name).to(values.device)
+    tensor = _tensor(given, name)
+    if tensor.device != values.device:
+        is_too_wide = tensor.dtype == torch.float64 != values.dtype
+        tensor = upload(tensor.float() if is_too_wide else tensor, values.device)
     if tensor.shape == values.shape:
         return tensor
     # Ordinary broadcasting would line a per-sample mask up with the last dimension.
@@ -293,11 +319,20 @@ def _matching(name: str, given: Any, values: Tensor) -> Tensor:
     return tensor.expand_as(values)
 
 
-def _mask(where: Any, values: Tensor) -> Tensor:
+def _mask(where: Any, values: Tensor) -> tuple[Tensor, tuple[Check, ...]]:
     mask = _matching("where", where, values)
-    if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+    if mask.dtype == torch.bool:
+        return mask, ()
+    has_others = ((mask != 0) & (mask != 1)).any()
+    if not mask.is_cpu:
+        return mask.bool(), (Check([has_others], _refuse_other_values),)
+    _refuse_other_values(has_others)
+    return mask.bool(), ()
+
+
+def _refuse_other_values(found: Tensor) -> None:
+    if found:
         raise InputError(
             "`where` holds values other than 0 and 1. Pass a boolean mask, such as "
             "`labels != -100`, or pass weights as `weight=`."
         )
-    return mask.bool()

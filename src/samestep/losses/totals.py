@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from samestep.arguments import Integers
-from samestep.data.batches import map_leaves
+from samestep.data.batches import leaves_in, map_leaves
+from samestep.devices.transfers import Reader
 from samestep.errors import InputError
 from samestep.losses.matching import Key, Shape, is_mean, matched, shape_of
 from samestep.losses.terms import BARE_TENSOR_FIX, Collect, Term, parts_of, rows_of
@@ -83,7 +85,9 @@ class TermRecorder:
     """Records one rank's terms without waiting for the device."""
 
     def __init__(self) -> None:
-        self._own = RankTotals({}, {})
+        self.own = RankTotals({}, {})
+        """Whole once `reader` has read."""
+        self.reader = Reader()
 
     def add(self, terms: Mapping[str, Term | Collect], positions: Integers | None) -> None:
         for name, term in terms.items():
@@ -94,39 +98,55 @@ class TermRecorder:
                         f"{len(positions)} samples. Pass one row per sample; use a list when their "
                         "sizes differ."
                     )
-                rows = map_leaves(rows_of(term), on_host)
-                self._own.rows.setdefault(name, []).append((positions, rows))
+                rows = map_leaves(rows_of(term), _copied)
+                self.reader.add(_dense_in(rows), partial(self._keep_rows, name, positions, rows))
                 continue
-            numbers = [_held(number) for part in parts_of(term) for number in part[:2]]
-            self._own.numbers.setdefault((name, shape_of(term)), []).append(numbers)
+            numbers, waiting = list[Any](), []
+            for part in parts_of(term):
+                for check in part.checks:
+                    self.reader.add(*check)
+                for number in part[:2]:
+                    if not isinstance(number, Tensor):
+                        numbers.append(number or 0)
+                    elif number.is_cpu:
+                        numbers.append(number.item())
+                    else:
+                        numbers.append(None)
+                        waiting.append(number.detach().clone())
+            if waiting:
+                self.reader.add(waiting, partial(_fill, numbers))
+            self.own.numbers.setdefault((name, shape_of(term)), []).append(numbers)
 
-    def read(self, *extra: Tensor) -> tuple[RankTotals, list[float]]:
-        """The records, and the flat tensors `extra`, fetched from the device in one transfer."""
-        waiting = [
-            (numbers, place)
-            for records in self._own.numbers.values()
-            for numbers in records
-            for place, number in enumerate(numbers)
-            if isinstance(number, Tensor)
-        ]
-        tensors = [*(numbers[place].reshape(1) for numbers, place in waiting), *extra]
-        if len(tensors) > 1:
-            tensors = [torch.cat([t.to(tensors[0].device, torch.float64) for t in tensors])]
-        values = tensors[0].tolist() if tensors else []
-        for (numbers, place), value in zip(waiting, values, strict=False):
-            numbers[place] = value
-        return self._own, values[len(waiting) :]
+    def read(self) -> RankTotals:
+        self.reader.read()
+        return self.own
+
+    def _keep_rows(self, name: str, positions: Integers | None, rows: Any, *dense: Tensor) -> None:
+        arrived = iter(dense)
+        rows = map_leaves(rows, lambda leaf: next(arrived) if _is_dense(leaf) else leaf)
+        self.own.rows.setdefault(name, []).append((positions, rows))
+
+
+def _fill(numbers: list[Any], *arrived: Tensor) -> None:
+    values = iter(arrived)
+    numbers[:] = [next(values).item() if number is None else number for number in numbers]
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+
+
+def _dense_in(rows: Any) -> list[Tensor]:
+    return list(filter(_is_dense, leaves_in(rows)))
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.detach().clone() if _is_dense(leaf) else on_host(leaf)
 
 
 def on_host(leaf: Any) -> Any:
     # A copy, because pickling a view would send all that it is a view of.
     return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
-
-
-def _held(number: Tensor | float | None) -> Tensor | float:
-    if isinstance(number, Tensor):
-        return number.item() if number.is_cpu else number.detach().clone()
-    return number or 0
 
 
 class Summed:

@@ -1,14 +1,18 @@
 """Saves, restores and shares the buffers of modules."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from samestep.devices.transfers import Reader
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import broadcast
+from samestep.modules.checksums import checksum, mark_of
 from samestep.modules.wrappers import Modules, entry_of
 
 
@@ -68,8 +72,32 @@ class Buffers:
         """A number that is equal on ranks whose buffers have equal shapes."""
         return hash(tuple(tuple(slot.current.shape) for slot in self.slots))
 
-    def share(self, comm: Communicator, source: int, *, same_shapes: bool) -> None:
-        """Give all ranks the persistent buffers of rank `source`."""
+    def marks(self) -> list[tuple[int, int]]:
+        return [mark_of(slot.current) for slot in self.slots]
+
+    def read_checksums(self, marks: list[Any], reader: Reader, found: dict[int, int]) -> None:
+        """Have `reader` add the checksum of each buffer that seems to be as it was at `marks`."""
+        if len(marks) != len(self.slots):
+            return
+        places = [
+            n
+            for n, (slot, mark) in enumerate(zip(self.slots, marks, strict=True))
+            # BatchNorm's kernels leave no mark.
+            if mark_of(slot.current) == mark
+            and not (isinstance(slot.module, _BatchNorm) and slot.module.training)
+        ]
+        sums = [checksum(self.slots[n].current) for n in places]
+        reader.add(sums, lambda *read: found.update(zip(places, map(int, read), strict=True)))
+
+    def share(
+        self,
+        comm: Communicator,
+        source: int,
+        *,
+        same_shapes: bool,
+        checksums: Sequence[Mapping[int, int]] = ({},),
+    ) -> None:
+        """Give all ranks those of rank `source`, unless all their `checksums` show them equal."""
         if comm.size == 1 or not self.slots:
             return
         if not same_shapes:
@@ -77,7 +105,9 @@ class Buffers:
             for slot, shape in zip(self.slots, comm.exchange("buffers", own)[source], strict=True):
                 if slot.current.shape != shape:
                     slot.module._buffers[slot.name] = slot.current.new_empty(shape)
-        broadcast(comm, [slot.current for slot in self.slots], source)
+        first = checksums[0] if same_shapes else {}
+        equal = {n for n in first if all(each.get(n) == first[n] for each in checksums)}
+        broadcast(comm, [s.current for n, s in enumerate(self.slots) if n not in equal], source)
 
 
 def _restore(slots: list[Slot]) -> None:

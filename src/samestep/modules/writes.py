@@ -4,7 +4,6 @@ A write is harmless if repeating it changes nothing, as with a clamp, a mask or 
 is applied once for each micro-batch, or depends on which samples came together.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import starmap
@@ -15,16 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from samestep.devices.transfers import Reader, fetch
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import broadcast
 from samestep.modules.attributes import is_equal, is_plain
 from samestep.modules.buffers import is_power_iteration
+from samestep.modules.checksums import checksum, fingerprint, mark_of, ranks_agree
 from samestep.modules.wrappers import Modules, entry_of, plain_name
 
 # The first step copies all tensors, so that a write that nobody expected can be undone, up to here.
 _COPIED_BYTES = 16 << 20
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_RANKS_TOLERANCE = 1e-5
 _VERSION = attrgetter("_version")
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -116,28 +115,12 @@ def has_moved(before: Tensor, after: Tensor, *, exactly: bool = False) -> bool:
     return not torch.allclose(before, after, rounding, 0, equal_nan=True)
 
 
-def fingerprint(tensors: Iterable[Tensor]) -> list[float]:
-    """Numbers that tell whether the ranks hold the same values, up to rounding."""
-    numbers = []
-    for flat in (each.detach().flatten() for each in tensors if is_plain(each)):
-        flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
-        wide = flat if flat.dtype in (torch.float32, torch.float64) else flat.float()
-        numbers += [float(half.dot(half)) for half in wide.tensor_split(2)]
-    return numbers
-
-
-def ranks_agree(first: list[float], second: list[float]) -> bool:
-    return len(first) == len(second) and all(
-        math.isclose(a, b, rel_tol=_RANKS_TOLERANCE) or not math.isfinite(a + b)
-        for a, b in zip(first, second, strict=True)
-    )
-
-
 class Writes:
     """Watches some modules over many steps.
 
     Version counters show most writes at almost no cost. One through `.data` shows only in the
     values, so those are read for a tensor known to be written, and for all in a `thorough` step.
+    A step that `defers` looks at a device's values only with its one read, in `read_hidden`.
     """
 
     def __init__(self, modules: Modules, known: KnownWrites, *, bitwise: bool) -> None:
@@ -146,7 +129,8 @@ class Writes:
         self.known, self.written, self.caches = known, known.written, known.caches
         self._places = [(slot.store, slot.key) for slot in self.slots]
         self._bitwise = bitwise
-        self._is_thorough = False
+        self._is_thorough = self._defers = False
+        self._sums: dict[int, Tensor] = {}
         self._copied: dict[int, Tensor] = {}
         self._tables: dict[int, Tensor] = {}
         self._once: dict[int, Tensor] = {}
@@ -167,9 +151,9 @@ class Writes:
         kind = "buffer" if slot.is_buffer else "parameter"
         return f"the {kind} `{next(names)}` ({type(slot.module).__name__})"
 
-    def begin_step(self, *, thorough: bool, copies_all: bool) -> list[Tensor]:
+    def begin_step(self, *, thorough: bool, copies_all: bool, defers: bool = False) -> list[Tensor]:
         """The tensors that a snapshot must copy."""
-        self._is_thorough, self._spoiled = thorough, set()
+        self._is_thorough, self._defers, self._spoiled = thorough, defers, set()
         chosen: Iterable[int] = self.written
         if copies_all and sum(slot.tensor.nbytes for slot in self.slots) <= _COPIED_BYTES:
             chosen = range(len(self.slots))
@@ -183,6 +167,7 @@ class Writes:
 
     def begin_pass(self) -> None:
         self._start, self._first = self._marks(), None
+        self._sums = self._checksums(is_deferred=True) if self._is_thorough else {}
         if self._once or self._spoiled or self._again:
             places, self._again = self._spoiled | self._again, set()
             self._once = {n: self.slots[n].tensor.detach().clone() for n in places}
@@ -211,9 +196,30 @@ class Writes:
                 found[n] = self._first is not None  # A later micro-batch alone wrote to it.
             else:
                 found[n] = has_moved(earlier, slot.tensor.detach(), exactly=self._bitwise)
-            if n not in self._copied and not (slot.is_buffer and slot.is_saved):
-                self._spoiled.add(n)  # A repeated pass will find it written once already.
+        self._note_spoiled(found)
         return found
+
+    def read_hidden(self, reader: Reader, hidden: set[int]) -> None:
+        """Have `reader` add what this pass wrote to, unseen by `end_pass`."""
+        if not self._sums:
+            return
+        after = self._checksums(is_deferred=True)
+        places = sorted((self._sums.keys() & after.keys()) - self.written)
+
+        def compare(*sums: Tensor) -> None:
+            pairs = zip(places, sums, sums[len(places) :], strict=False)
+            hidden.update(n for n, old, new in pairs if old != new)
+
+        reader.add([each[n] for each in (self._sums, after) for n in places], compare)
+
+    def note_hidden(self, places: set[int]) -> None:
+        self.written.update(places)
+        self._note_spoiled(places)
+
+    def _note_spoiled(self, places: Iterable[int]) -> None:
+        for n in places:
+            if n not in self._copied and not (self.slots[n].is_buffer and self.slots[n].is_saved):
+                self._spoiled.add(n)  # A repeated pass will find it written once already.
 
     def is_repeated(self, place: int) -> bool:
         """Whether an earlier pass of this step made a write that could not be undone."""
@@ -256,17 +262,17 @@ class Writes:
                 return list(zip(map(_VERSION, tensors), map(Tensor.data_ptr, tensors), strict=True))
             except (AttributeError, KeyError, RuntimeError, TypeError):
                 pass  # One was removed, or was made under inference mode and has no version.
-        return [_mark(entry_of(store, key), self._is_thorough) for store, key in self._places]
+        sums = self._checksums(is_deferred=False) if self._is_thorough else {}
+        read = dict(zip(sums, map(int, fetch(list(sums.values()))), strict=True))
+        return [(*_mark(entry_of(*at)), read.get(n)) for n, at in enumerate(self._places)]
+
+    def _checksums(self, *, is_deferred: bool) -> dict[int, Tensor]:
+        tensors = enumerate(slot.tensor for slot in self.slots)
+        return {n: checksum(t) for n, t in tensors if is_deferred == (self._defers and not t.is_cpu)}
 
 
-def _mark(tensor: Tensor | None, with_values: bool) -> Any:
-    if tensor is None:
-        return None
-    mark = (0 if tensor.is_inference() else tensor._version, tensor.data_ptr())
-    if not with_values or tensor.itemsize not in _INTEGERS:
-        return mark
-    kind = _INTEGERS[tensor.itemsize]
-    return *mark, int(tensor.detach().resolve_conj().view(kind).sum(dtype=kind))
+def _mark(tensor: Tensor | None) -> tuple[int, ...]:
+    return () if tensor is None else mark_of(tensor)
 
 
 def _merge_rows(comm: Communicator, table: Tensor, before: Tensor) -> None:

@@ -31,6 +31,12 @@ def as_composite(operation: Any, *args: Any, **kwargs: Any) -> Any:
     return operation._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def dispatch_key(device_type: str) -> str:
+    """A back end from outside torch has its own name, but not its own key."""
+    key: str = torch._C._dispatch_key_for_device(device_type)  # type: ignore[attr-defined]
+    return key
+
+
 def arguments_of(operation: Any) -> dict[str, Any]:
     """Their names in order, with their defaults."""
     return {each.name: each.default_value for each in operation._schema.arguments}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.devices.transfers import upload
 from samestep.rng.keys import Keys, key, keys
 
 
@@ -54,7 +55,7 @@ class Grid:
         return self._sent(keys(self._step_key, self._last)).int()
 
     def _sent(self, vector: Keys) -> Tensor:
-        return torch.from_numpy(vector.view(np.int64)).to(self._device, non_blocking=True)
+        return upload(torch.from_numpy(vector.view(np.int64)), self._device)
 
 
 class Draw(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from samestep.arguments import Integers
+from samestep.devices.accelerator import is_capturing
 from samestep.errors import InputError
 from samestep.noise import compat
 from samestep.noise.counters import Draw, Grid
@@ -19,7 +20,7 @@ from samestep.noise.report import UNLIKE_COMPILED, Report, Surprise
 from samestep.noise.rules import Call, Rule, Rules, Shape, Site, Tie, host_site, kernel_site
 from samestep.noise.stack import Place, locate
 from samestep.rng import seeds
-from samestep.rng.generators import default_generator, device_has_drawn, host_has_drawn, seed_host
+from samestep.rng.generators import device_has_drawn, host_has_drawn, initial_seed, seed_host
 from samestep.rng.keys import Keys, Purpose, key, keys
 
 
@@ -121,7 +122,7 @@ class Draws:
             return held
         if self._is_reseeded(device):
             return None
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if device.type != "cpu" and is_capturing(device):
             raise InputError(
                 "A CUDA graph would replay one step's noise for ever. Compile without "
                 '`mode="reduce-overhead"`, or pass `noise="micro_batch"`.'
@@ -170,7 +171,7 @@ class Draws:
                 if rule.tie is Tie.NONE:
                     self._state = self._state or _State()
                     self._state.report.untied[rule.line] = rule
-            elif looks and (host_has_drawn(self._seed) if site is host else device_has_drawn()):
+            elif looks and (host_has_drawn if site is host else device_has_drawn)(self._seed):
                 self._state = self._state or _State()
                 self._state.report.surprises[site] = self._surprise((), "")
 
@@ -184,9 +185,9 @@ class Draws:
 
     def _is_reseeded(self, device: torch.device) -> bool:
         """Code that has chosen a seed wants that seed's numbers."""
-        own = default_generator(device) if device.type == "cuda" else torch.default_generator
-        assert own is not None
-        return not self._seed == torch.default_generator.initial_seed() == own.initial_seed()
+        if self._seed != torch.default_generator.initial_seed():
+            return True
+        return device.type != "cpu" and self._seed != initial_seed(device)
 
     def _call(self, place: Place, shape: Shape, kind: str) -> Call | None:
         state = self._state

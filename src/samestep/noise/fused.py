@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from samestep.devices.transfers import upload
 from samestep.noise import compat
 from samestep.noise.draws import Draws, Keyed
-from samestep.rng.generators import default_generator
+from samestep.rng.generators import seeded
 
 FUSED_ATTENTION = {"cuda", "xpu", "mps"}
 """The devices that have it. On a CPU, attention with dropout is made of plain operators."""
@@ -45,7 +46,7 @@ def _register(operation: Any, replacement: Callable[..., Any], device: str) -> N
                 return compat.as_composite(operation, *args, **kwargs)
             return replacement(operation, draws, given)
 
-    _library.impl(operation, kernel, f"Autograd{device.upper()}")
+    _library.impl(operation, kernel, f"Autograd{compat.dispatch_key(device)}")
 
 
 def _attention(operation: Any, draws: Draws, given: dict[str, Any]) -> Any:
@@ -82,7 +83,7 @@ def _for_each_sample(draws: Draws, keyed: Keyed, given: dict[str, Any]) -> Tenso
             queries = slice(start, stop) if mask.shape[2] > 1 else slice(None)
             # A copy, since the kernels want a mask's memory aligned.
             own["attn_mask"] = mask[row, None, :, queries, start:stop].clone()
-        with _seeded(query.device, seed):
+        with seeded(query.device, seed):
             output = compat.as_composite(_ATTENTION, **own)
         outputs.append(functional.pad(output, (0, 0, start, width - stop)))
     return torch.cat(outputs)
@@ -95,18 +96,6 @@ def _spans(mask: Tensor) -> list[tuple[int, int]]:
     used = (most if mask.dtype == torch.bool else most > -5000).int()
     edges = torch.stack([used.argmax(1), used.shape[1] - used.flip(1).argmax(1)], 1)
     return [(start, stop) for start, stop in edges.tolist()]
-
-
-@contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    generator = default_generator(device)
-    assert generator is not None
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)
 
 
 def _recurrent(operation: Any, _: Draws, given: dict[str, Any]) -> Any:
@@ -144,4 +133,4 @@ def _packed_mask(data: Tensor, batch_sizes: Tensor, rate: float) -> Tensor:
     if (order := compat.order_of_packed_rows()) is not None:
         mask = mask[:, order]
     kept = (torch.arange(rows, device="cpu") < batch_sizes[:, None]).flatten().nonzero()[:, 0]
-    return mask.flatten(0, 1)[kept.to(data.device, non_blocking=True)]
+    return mask.flatten(0, 1)[upload(kept, data.device)]

@@ -4,26 +4,61 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+
+from samestep.devices.accelerator import in_use, module_of
 
 _CANARY_KEY = 0x5A3E_57E9_0BAD_5EED
 with torch.inference_mode(False):
     _DRAW = torch.zeros((), dtype=torch.int64, device="cpu")
 
 
-def _cuda_generators() -> tuple[torch.Generator, ...]:
-    return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+def seed_torch(key: int) -> None:
+    # torch.manual_seed also visits every absent backend, which takes 200 times as long.
+    torch.default_generator.manual_seed(key)
+    if module := in_use():
+        getattr(module, "manual_seed_all", module.manual_seed)(key)
 
 
-def default_generator(device: torch.device) -> torch.Generator | None:
-    if device.type == "cpu":
-        return torch.default_generator
-    if device.type == "mps":
-        return torch.mps._get_default_mps_generator()
-    generators = getattr(getattr(torch, device.type, None), "default_generators", ())
-    return generators[device.index or 0] if generators else None
+def _device_states() -> list[torch.Tensor]:
+    """They are kept on the host, so this makes no wait."""
+    module = in_use()
+    return [module.get_rng_state(index) for index in range(module.device_count())] if module else []
+
+
+def _set_device_states(states: list[torch.Tensor]) -> None:
+    for index, state in enumerate(states):
+        in_use().set_rng_state(state, index)
+
+
+def _are_equal(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    return len(first) == len(second) and all(map(torch.equal, first, second))
+
+
+def initial_seed(device: torch.device) -> int:
+    """That of the device's own generator, if its module tells."""
+    generators = getattr(module_of(device), "default_generators", ())
+    own = generators[device.index or 0] if generators else torch.default_generator
+    return own.initial_seed()
+
+
+@contextmanager
+def seeded(device: torch.device, key: int) -> Iterator[None]:
+    """Let one device draw from `key` for a while."""
+    place = () if device.type == "cpu" else (device,)
+    owner: Any = module_of(device) if place else torch
+    state = owner.get_rng_state(*place)
+    if generators := getattr(owner, "default_generators", ()):
+        generators[device.index].manual_seed(key)
+    else:
+        (owner if place else torch.default_generator).manual_seed(key)
+    try:
+        yield
+    finally:
+        owner.set_rng_state(state, *place)
 
 
 def seed_host(key: int) -> None:
@@ -50,17 +85,17 @@ def host_has_drawn(key: int) -> bool:
     return found != next_on_host()
 
 
-def device_has_drawn() -> bool:
-    """Whether a GPU's generator has, since it was seeded."""
-    return any(generator.get_offset() for generator in _cuda_generators())
+def device_has_drawn(key: int) -> bool:
+    """Whether an accelerator's generator has, since `seed_all(key)`. It reseeds them."""
+    if torch.default_generator.initial_seed() != key or not (found := _device_states()):
+        return False
+    seed_torch(key)
+    return not _are_equal(found, _device_states())
 
 
 def seed_all(key: int) -> None:
     seed_host(key)
-    # torch.manual_seed also visits every absent backend, which takes 200 times as long.
-    torch.default_generator.manual_seed(key)
-    for generator in _cuda_generators():
-        generator.manual_seed(key)
+    seed_torch(key)
 
 
 class RandomState:
@@ -69,14 +104,14 @@ class RandomState:
     def __init__(self) -> None:
         self._python = random.getstate()
         self._numpy = np.random.get_state(legacy=False)
-        generators = (torch.default_generator, *_cuda_generators())
-        self._torch = [(generator, generator.get_state()) for generator in generators]
+        self._torch = torch.default_generator.get_state()
+        self._devices = _device_states()
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        for generator, state in self._torch:
-            generator.set_state(state)
+        torch.default_generator.set_state(self._torch)
+        _set_device_states(self._devices)
 
 
 @contextmanager
@@ -95,12 +130,11 @@ class DrawDetector:
     def __init__(self) -> None:
         self._untouched = _canary_draws()
         seed_all(_CANARY_KEY)
-        self._offsets = [generator.get_offset() for generator in _cuda_generators()]
+        self._devices = _device_states()
 
     def saw_draws(self) -> bool:
         """Whether anything was drawn since construction. Ask once."""
-        offsets = [generator.get_offset() for generator in _cuda_generators()]
-        return next_draws() != self._untouched or offsets != self._offsets
+        return next_draws() != self._untouched or not _are_equal(self._devices, _device_states())
 
 
 def next_draws() -> tuple[float, float, float]:

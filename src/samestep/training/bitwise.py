@@ -14,6 +14,7 @@ from torch import nn
 
 from samestep.data.cut import Layout
 from samestep.data.plan import PlanSpec, digest
+from samestep.devices.accelerator import properties
 from samestep.errors import InputError
 from samestep.modules.wrappers import Modules, is_compiled
 from samestep.training.state import State
@@ -50,7 +51,6 @@ def refuse_unrepeatable(modules: Modules, layout: Layout) -> None:
 @contextmanager
 def repeatable_kernels() -> Iterator[None]:
     """One thread, as torchrun would give, and deterministic kernels; put back afterwards."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     deterministic: Any = torch.utils.deterministic
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
     mode, fills = torch.get_deterministic_debug_mode(), deterministic.fill_uninitialized_memory
@@ -69,13 +69,16 @@ def what_bits_depend_on(plan: PlanSpec, state: State, layout: Layout) -> dict[st
     matmul: Any = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
     mkldnn: Any = torch.backends.mkldnn
+    on_cuda = (device := state.modules().device).type == "cuda"
     return {
         "bitwise": layout.bitwise,
         "micro_batch": layout.micro_batch,
         "norm_group": layout.norm_group,
         "micro_tokens": layout.micro_tokens,
         "lengths": digest(plan.lengths),
-        "processor": processor_name(state.modules().device),
+        "processor": processor_name(device),
+        # cuBLAS chooses its kernels by the workspace, and reads this once, at the first product.
+        "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG") if on_cuda else None,
         "torch": str(torch.__version__),
         "samestep": version("samestep"),
         "precision": [learner.precision for learner in state.learners.values()],
@@ -90,8 +93,8 @@ def what_bits_depend_on(plan: PlanSpec, state: State, layout: Layout) -> dict[st
 
 
 def processor_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return str(getattr(properties(device), "name", device.type))
     name = platform.processor() or platform.machine()
     with suppress(OSError):
         if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):

@@ -7,10 +7,11 @@ from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Literal, Self
 
-from samestep.arguments import optional_whole_number, whole_number
+from samestep.arguments import optional_seconds, optional_whole_number, whole_number
 from samestep.checkpoint import pending
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
+from samestep.data.prefetch import Workers
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed import signals
 from samestep.distributed.communicator import current_communicator
@@ -42,6 +43,8 @@ class Run:
         micro_tokens: The most rows x longest length in a micro-batch; needs the plan's `lengths`.
         collate: Makes a batch of a list of samples. By default torch's.
         workers: Loader processes for each rank.
+        prefetch_factor: How many micro-batches each worker loads ahead. By default 2.
+        worker_timeout: The most seconds to wait for a worker's batch. By default no limit.
         directory: Holds `metrics.jsonl` and the checkpoints. The run resumes from it.
         keep: How many numbered checkpoints to keep. By default all.
         loggers: Trackers that also get what is logged.
@@ -63,6 +66,8 @@ class Run:
         micro_tokens: int | None = None,
         collate: Collate | None = None,
         workers: int = 0,
+        prefetch_factor: int | None = None,
+        worker_timeout: float | None = None,
         directory: str | os.PathLike[str] | None = None,
         keep: int | None = None,
         loggers: Any = None,
@@ -83,9 +88,9 @@ class Run:
             layout = make_layout(
                 comm, modules, micro_batch, micro_tokens, spec.lengths, bitwise=bool(bitwise)
             )
-            workers = whole_number("workers", workers, least=0)
+            loading = _checked_workers(workers, prefetch_factor, worker_timeout)
             source, history = Source(dataset, collate), History(checked_noise(noise))
-            self._feed = make_feed(spec, source, layout, comm, modules, workers, history)
+            self._feed = make_feed(spec, source, layout, comm, modules, loading, history)
             if bitwise:
                 refuse_unrepeatable(modules, self._feed.layout)
             self._updates = Updates(
@@ -298,3 +303,11 @@ def _require_matching(plan: Any, dataset: Any) -> None:
             f"The dataset has {size:,} samples, but the plan was made for {spec_of(plan).size:,}. "
             "Use `Plan(len(dataset), ...)`, with the whole dataset on every rank."
         )
+
+
+def _checked_workers(number: Any, prefetch_factor: Any, timeout: Any) -> Workers:
+    return Workers(
+        whole_number("workers", number, least=0),
+        optional_whole_number("prefetch_factor", prefetch_factor),
+        optional_seconds("worker_timeout", timeout) or 0,
+    )

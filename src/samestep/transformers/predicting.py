@@ -13,6 +13,7 @@ from transformers.trainer_pt_utils import find_batch_size, nested_concat, nested
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from samestep.data.batches import map_leaves, to_device
+from samestep.data.prefetch import Workers
 from samestep.data.source import Source
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.layout import make_layout
@@ -87,7 +88,7 @@ def evaluation_loop(
         trainer.callback_handler.eval_dataloader = loader
         collate = loader.collate_fn
         collate = collate if loss_only else partial(padding.collate_and_measure, collate)
-        source, workers = Source(loader.dataset, collate), loader.num_workers
+        source, workers = Source(loader.dataset, collate), Workers.of(loader)
         noise = args.seed, keys_by_sample
         result = Evaluation(comm, modules, source, None, layout, *noise, workers).run(predict)
     if give_up:

@@ -19,11 +19,6 @@ _REPLACED_METHODS = {
     "get_batch_samples": "Pass a custom denominator as `count`.",
     compat.COUNT_METHOD: "Pass a custom denominator as `count`.",
 }
-_LOADER_DEFAULTS = {
-    "dataloader_prefetch_factor": None,
-    "dataloader_multiprocessing_context": None,
-    "dataloader_in_order": True,
-}
 
 
 def refuse_overrides(kind: type, ours: type) -> None:
@@ -83,11 +78,7 @@ def refuse_unsupported(trainer: Any) -> None:
 
 
 def warn_of_unused(args: Any) -> None:
-    notes = [
-        f"`{name}` is not used in samestep's own loading"
-        for name, default in _LOADER_DEFAULTS.items()
-        if getattr(args, name) != default
-    ]
+    notes = []
     if args.ignore_data_skip:
         notes.append("`ignore_data_skip` is not used: a resume starts at its step at no cost")
     if not args.average_tokens_across_devices:

@@ -17,6 +17,7 @@ from samestep.data.groups import group_sizes
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
 from samestep.data.planned import PlannedStep
+from samestep.data.prefetch import Workers
 from samestep.data.source import Source
 from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.layout import make_feed, make_layout
@@ -364,7 +365,7 @@ class SameStepTrainer(Trainer):
             )
         source = Source(loader.dataset, loader.collate_fn)
         history = History(self._noise)
-        return make_feed(plan, source, layout, comm, modules, loader.num_workers, history)
+        return make_feed(plan, source, layout, comm, modules, Workers.of(loader), history)
 
     def _loss_of(self, step: PlannedStep) -> Callable[[Any], Mean]:
         def mean_loss(batch: Any) -> Mean:

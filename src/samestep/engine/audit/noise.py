@@ -89,9 +89,9 @@ def _multinomial(q: float, given: dict[str, Any]) -> Tensor:
     weights, count = given["self"], given["num_samples"]
     if count > 1 and not given["replacement"]:
         return torch.argsort(weights, stable=True, dim=-1, descending=True)[..., :count]
-    sums = weights.double().cumsum(-1)
+    sums = weights.cpu().double().cumsum(-1)
     # Off the round quantile, which an even distribution would meet exactly.
-    return torch.sum(sums < (q + 1e-3 * math.pi) * sums[..., -1:], -1, keepdim=True)
+    return torch.sum(sums < (q + 1e-3 * math.pi) * sums[..., -1:], -1, keepdim=True).to(weights.device)
 
 
 _RULES: dict[str, Callable[[Any, dict[str, Any]], Any]] = {

@@ -129,7 +129,7 @@ class Probe:
                 keys = [k if isinstance(k, str) else max(k, -1) for k in shape.keys]
                 chosen = [p for k, p in zip(keys, parts, strict=True) if trial.key in (k, None)]
                 live = [part for part in chosen if not part.divides_by_zero]
-                roots = weighted(live, [1.0] * len(live), 1.0, waits=True)
+                roots = weighted(live, [1.0] * len(live), 1.0, guards=False)
                 self._external.look(roots.tensors)
                 if roots.tensors:
                     with self._computing():

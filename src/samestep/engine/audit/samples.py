@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ class _ReadTwice(Source):
 
 def read_samples(feed: Feed, request: Request, kind: type[Source] = _ReadOnce) -> Any:
     """In a worker if the run has any, since a dataset may open files that must not fork."""
-    source, workers = kind(feed.source.dataset, None), min(feed.workers, 1)
+    source = kind(feed.source.dataset, None)
+    workers = replace(feed.workers, number=min(feed.workers.number, 1))
     with closing(Prefetcher(source, [(0, portable(request))], workers, False)) as loader:
         return next(loader)[1]
 

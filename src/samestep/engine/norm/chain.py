@@ -4,13 +4,14 @@ The ranks hold consecutive groups and start from the same statistics. What a ran
 known share of that start plus its own groups' part, so no layer has to be hooked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samestep.devices.transfers import Reader, upload
 from samestep.engine.norm.layers import name_of, share_kept, tracking_layers
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.modules.wrappers import Modules
@@ -30,21 +31,25 @@ class Chain:
         self._modules = modules
         self._layers = tracking_layers(modules)
         self._widths = [2 * len(layer.running_mean) for layer in self._layers]
-        self._start = self._copy()
+        self._before = self._copy()
 
-    def read(self) -> Reading:
-        return self._reading(*self._copy())
+    def read(self, reader: Reader, then: Callable[[Reading], None]) -> None:
+        def arrive(*read: torch.Tensor) -> None:
+            self._start = self._reading(*read[:2])
+            then(self._reading(*read[2:]))
+
+        reader.add([*self._before, *self._copy()], arrive)
 
     def kept(self, end: Reading) -> NDArray[np.float64]:
         """For each value, the share of the start that is left in it."""
-        before = self._start[1].tolist()
+        before = self._start.calls
         calls = np.subtract(end.calls, before).tolist()
         return np.repeat(list(map(share_kept, end.momenta, before, calls)), self._widths)
 
     @torch.no_grad()
     def join(self, ends: Sequence[Reading]) -> None:
         """Give the layers the statistics of all ranks' groups, from each rank's reading."""
-        start = self._reading(*self._start)
+        start = self._start
         first = start.values.astype(np.float64)
         values, counts = first, np.array(start.calls)
         for end in ends:
@@ -60,11 +65,11 @@ class Chain:
             ]
             added = (end.values - self.kept(end) * first) * np.repeat(scales, self._widths)
             values, counts = np.repeat(kept, self._widths) * values + added, counts + calls
-        statistics, device = self._statistics(), self._start[0].device
-        joined = torch.from_numpy(values).to(device, self._start[0].dtype)
+        statistics, device = self._statistics(), self._before[0].device
+        joined = upload(torch.from_numpy(values).to(self._before[0].dtype), device)
         torch._foreach_copy_(statistics, joined.split([len(each) for each in statistics]))
         counters = [layer.num_batches_tracked for layer in self._layers]
-        torch._foreach_copy_(counters, torch.from_numpy(counts).to(device).unbind())
+        torch._foreach_copy_(counters, upload(torch.from_numpy(counts), device).unbind())
 
     def _require_counted(self, start: Reading, end: Reading, calls: NDArray[Any]) -> None:
         moved = np.repeat(calls == 0, self._widths) & (np.abs(end.values - start.values) > 0)

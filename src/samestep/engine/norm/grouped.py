@@ -7,12 +7,11 @@ from typing import Any
 from samestep.data.groups import group_sizes
 from samestep.data.planned import PlannedStep
 from samestep.data.step_input import MicroBatch
+from samestep.devices.transfers import Reader
 from samestep.engine.norm.chain import Chain, Reading
 from samestep.engine.norm.layers import tracking_layers
 from samestep.engine.norm.split import Call, Split
 from samestep.modules.wrappers import Modules
-
-_Report = tuple[bool, Reading | None]
 
 
 class Grouped:
@@ -49,14 +48,22 @@ class Grouped:
             yield
         self._fits &= split.fits and split.calls == self._proven
 
-    def report(self) -> _Report:
-        return self._fits, self._chain.read() if self._chain else None
+    def report(self) -> bool:
+        return self._fits
 
     def settle(self, reports: Sequence[Any]) -> bool:
         """Returns whether the pass stands. If not, the step has been cut anew."""
-        if not all(fits for fits, _ in reports):
+        if not all(reports):
             self._step.keep_groups_apart()
-            return False
+        return all(reports)
+
+    def readings(self, reader: Reader) -> list[Reading]:
+        """This rank's running statistics, once `reader` has read."""
+        found: list[Reading] = []
         if self._chain:
-            self._chain.join([reading for _, reading in reports])
-        return True
+            self._chain.read(reader, found.append)
+        return found
+
+    def join(self, readings: Sequence[list[Reading]]) -> None:
+        if self._chain:
+            self._chain.join([reading for [reading] in readings])

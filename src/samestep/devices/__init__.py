@@ -1,0 +1,1 @@
+"""Any accelerator, through `torch.accelerator` and the device's own module."""
