@@ -39,7 +39,7 @@ def calls_of(shares: list[list[Piece]], rank: int, in_lockstep: bool) -> list[Mi
         # A real micro-batch, since made-up or empty ones give NaN in many losses.
         filler = MicroBatch(*(shares[rank] or shares[0])[-1], is_filler=True)
         calls += [filler] * (max(map(len, shares)) - len(calls))
-    return calls
+    return calls[:-1] + [last._replace(is_last=True) for last in calls[-1:]]
 
 
 class CutStep:

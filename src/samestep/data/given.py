@@ -43,7 +43,8 @@ class GivenStep:
         else:
             self._start.restore()
         for ordinal, batch in enumerate(self._batches):
-            yield MicroBatch(ordinal, None), to_device(batch, self._device)
+            is_last = ordinal + 1 == len(self._batches) + self._fillers
+            yield MicroBatch(ordinal, None, is_last=is_last), to_device(batch, self._device)
         for _ in range(self._fillers):
             yield MicroBatch(0, None, is_filler=True), to_device(self._batches[0], self._device)
 

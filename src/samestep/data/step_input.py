@@ -16,6 +16,8 @@ class MicroBatch(NamedTuple):
     """Its samples' places in the step, where samestep made the cut."""
     is_filler: bool = False
     """A weightless repeat, which keeps this rank in step with others' collectives."""
+    is_last: bool = False
+    """Whether no other follows on this rank, so that its backward pass ends the sum."""
 
 
 class StepInput(Protocol):

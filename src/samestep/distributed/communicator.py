@@ -14,12 +14,14 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from samestep.distributed import failures
-from samestep.distributed.joining import failure, is_joined, join
+from samestep.distributed import failures, messages
+from samestep.distributed.early_sums import EarlySums, Started
+from samestep.distributed.joining import DEFAULT_TIMEOUT, failure, is_joined, join, users_timeout
 from samestep.distributed.local import host
 from samestep.distributed.local.transport import (
     GlooTransport,
@@ -36,12 +38,29 @@ _FAILED = "failed"
 _FAILURE_PATIENCE = timedelta(seconds=5)
 
 
+class _Frame(NamedTuple):
+    tag: str
+    signal: int
+    started: list[Started]
+    message: messages.Message
+
+
 class Communicator:
     """The ranks of a job; with one process, a stand-in that sends nothing."""
 
-    def __init__(self, control: dist.ProcessGroup | None = None) -> None:
+    def __init__(
+        self, control: dist.ProcessGroup | None = None, timeout: timedelta = DEFAULT_TIMEOUT
+    ) -> None:
         self.control = control
         """A CPU group of our own, which the user's and FSDP's collectives cannot disturb."""
+        self.on_device: dist.ProcessGroup | None = None
+        """The group for an accelerator's tensors; None is the default one."""
+        self.job = self
+        """All processes, where these are only one of each replica of a split model."""
+        self.timeout = timeout
+        self.device = torch.device("cpu")
+        """Tensors that are on it arrive on it. All others arrive on the CPU."""
+        self.early_sums = EarlySums(timeout)
         self.rank = 0 if control is None else control.rank()
         self.size = 1 if control is None else control.size()
         self.own_signal = 0
@@ -52,6 +71,16 @@ class Communicator:
         self._transport: GlooTransport | SocketTransport | None = (
             None if control is None else GlooTransport(control)
         )
+
+    @property
+    def is_main(self) -> bool:
+        return self.job.rank == 0
+
+    def apart(self) -> "Communicator":
+        """The same ranks over a group of their own, for another thread. Every rank must call."""
+        if self.control is None:
+            return Communicator()
+        return Communicator(dist.new_group(backend="gloo", timeout=self.timeout), self.timeout)
 
     def link_host(self) -> None:
         """Use the quicker ways of one host, if the ranks are on one. Every rank must call."""
@@ -67,19 +96,31 @@ class Communicator:
         if self.control is None:
             self.agreed_signal = self.own_signal
             return [payload]
+        message, own = messages.encode(payload, self.device)
         try:
-            messages = self._gather((tag, self.own_signal, payload), dist.default_pg_timeout)
+            frames = self._gather(tag, message, self.timeout)
         except TransportError as error:
-            raise raised_on_all_ranks(failures.lost_peer(self.control, tag)) from error
-        tags, signals, payloads = zip(*messages, strict=True)
+            lost = failures.lost_peer(self.control, tag, self.timeout)
+            raise raised_on_all_ranks(lost) from error
+        tags, signals, _, received = zip(*frames, strict=True)
         if _FAILED in tags:
             rank = tags.index(_FAILED)
-            raise raised_on_all_ranks(failures.peer_failed(rank, payloads[rank]))
+            raise raised_on_all_ranks(failures.peer_failed(rank, received[rank].body.decode()))
         for rank, other in enumerate(tags):
             if other != tags[0]:
                 raise raised_on_all_ranks(failures.out_of_step(tags[0], rank, other))
         self.agreed_signal = max(signals)
-        return list(payloads)
+        beside: list[Any] = [()] * self.size
+        if any(each.forms for each in received):
+            beside = messages.gather_tensors(received, own, self.device)
+        return [
+            payload if rank == self.rank else messages.decode(each, beside[rank])
+            for rank, each in enumerate(received)
+        ]
+
+    def of_replicas(self, answers: list[T]) -> list[T]:
+        """Of the answers to an exchange of the whole `job`, those that `exchange` would give."""
+        return answers
 
     def from_main(self, tag: str, compute: Callable[[], T]) -> T:
         """What `compute` returns on rank 0, which alone calls it."""
@@ -112,15 +153,20 @@ class Communicator:
         text = "".join(traceback.format_exception(error)).strip()
         with suppress(RuntimeError):
             failures.record(self.control, error, text)
-            self._gather((_FAILED, 0, text), _FAILURE_PATIENCE)
+            message = messages.Message(text.encode(errors="replace"), [])
+            self._gather(_FAILED, message, _FAILURE_PATIENCE)
             failures.forget(self.control)
 
-    def _gather(self, message: tuple[str, int, Any], timeout: timedelta) -> list[Any]:
+    def _gather(self, tag: str, message: messages.Message, timeout: timedelta) -> list[_Frame]:
         assert self._transport is not None
-        warning = partial(failures.warn_of_wait, self.rank, message[0])
+        started, self.early_sums.started = self.early_sums.started, []
+        own = pickle.dumps(_Frame(tag, self.own_signal, started, message), pickle.HIGHEST_PROTOCOL)
+        warning = partial(failures.warn_of_wait, self.rank, tag)
         patience = Patience(timeout, failures.WARN_AFTER, warning)
-        frames = self._transport.gather(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), patience)
-        return [message if n == self.rank else pickle.loads(each) for n, each in enumerate(frames)]
+        frames: list[_Frame] = list(map(pickle.loads, self._transport.gather(own, patience)))
+        if any(frame.started != started for frame in frames):
+            self.early_sums.make_up_for(started, [frame.started for frame in frames])
+        return frames
 
 
 class _Announcer:
@@ -144,25 +190,30 @@ def current_communicator(tag: str) -> Communicator:
     join()
     world = dist.group.WORLD if is_joined() and dist.get_world_size() > 1 else None
     if world is not _current[0]:
-        comm = Communicator(None if world is None else _new_control_group(tag))
+        comm = Communicator()
         if world is not None:
+            timeout = users_timeout()
+            comm = Communicator(_new_control_group(tag, timeout), timeout)
             comm.link_host()
         _current = (world, comm)
     return _current[1]
 
 
-def _new_control_group(tag: str) -> dist.ProcessGroup:
-    patience = failures.WARN_AFTER
-    watchdog = threading.Timer(patience.seconds, failures.warn_of_wait, (dist.get_rank(), tag))
+def _new_control_group(tag: str, timeout: timedelta) -> dist.ProcessGroup:
+    patience, rank = failures.WARN_AFTER, dist.get_rank()
+    watchdog = threading.Timer(patience.seconds, failures.warn_of_wait, (rank, tag))
     watchdog.daemon = True
     watchdog.start()
     try:
         # Unlike making a group, a barrier notices that a rank has gone.
         dist.barrier()
-        control: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=patience)
     except RuntimeError as error:
-        raise failures.peer_left(dist.get_rank(), tag) from error
+        raise failures.peer_left(rank, tag, timeout) from error
     finally:
         watchdog.cancel()
-    control.set_timeout(dist.default_pg_timeout)
+    try:
+        control: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=min(patience, timeout))
+    except RuntimeError as error:
+        raise failures.cannot_connect(rank, error) from error
+    control.set_timeout(timeout)
     return control

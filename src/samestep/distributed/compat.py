@@ -1,10 +1,12 @@
 """The private names of torch that the ranks' communication needs."""
 
 from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import distributed_c10d
+from torch.distributed import constants, distributed_c10d
 
 
 def stored_values(sparse: Tensor) -> Tensor:
@@ -30,3 +32,16 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
     views: Sequence[Tensor] = torch._utils._unflatten_dense_tensors(flat, like)
     return views
+
+
+def chosen_timeout() -> timedelta | None:
+    """The default group's, unless it is NCCL's own ten minutes, which are meant for kernels."""
+    world: Any = distributed_c10d._get_default_group()
+    for device in world._device_types:
+        backend = world._get_backend(device)
+        if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
+            is_nccls = (
+                backend.name() == "nccl" and timeout == constants.default_pg_nccl_timeout
+            )
+            return None if is_nccls else timedelta(seconds=timeout.total_seconds())
+    return None

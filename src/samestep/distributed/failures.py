@@ -33,24 +33,34 @@ def forget(group: dist.ProcessGroup) -> None:
     group.get_group_store().delete_key(_KEY)
 
 
-def lost_peer(group: dist.ProcessGroup, tag: str) -> PeerError:
+def lost_peer(group: dist.ProcessGroup, tag: str, timeout: timedelta) -> PeerError:
     """Why an exchange broke off, as far as the store tells."""
     with suppress(RuntimeError):
         store = group.get_group_store()
         if store.check([_KEY]):
             rank, text = store.get(_KEY).decode().split(" ", 1)
             return peer_failed(int(rank), text)
-    return peer_left(group.rank(), tag)
+    return peer_left(group.rank(), tag, timeout)
 
 
 def peer_failed(rank: int, text: str) -> PeerError:
     return PeerError(f"Rank {rank} failed, so this rank stops too:\n\n{text}")
 
 
-def peer_left(own_rank: int, tag: str) -> PeerError:
+def peer_left(own_rank: int, tag: str, timeout: timedelta) -> PeerError:
     return PeerError(
         f"Another rank ended, or stopped answering, while rank {own_rank} waited at {tag}. "
-        f"See that rank's output for an error. If it ended normally: {_EVERY_RANK}"
+        f"See that rank's output for an error. If it needed more than {timeout.total_seconds():g} "
+        f"s, raise the process group's `timeout`. If it ended normally: {_EVERY_RANK}"
+    )
+
+
+def cannot_connect(own_rank: int, error: Exception) -> PeerError:
+    return PeerError(
+        f"Rank {own_rank} could not connect to the other ranks over gloo: {error}\ngloo takes the "
+        "address that this host's name resolves to, which other hosts may not reach. Set "
+        "GLOO_SOCKET_IFNAME on each host to the network interface that joins them; `ip -brief "
+        "address` lists the interfaces."
     )
 
 

@@ -1,8 +1,11 @@
 """Collectives on many tensors at once, in flat buckets."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
+from itertools import compress
 from typing import Any
 
 import torch
@@ -24,6 +27,16 @@ def is_sharded(tensor: Any) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def spans_job(comm: Communicator, tensor: Any) -> bool:
+    """Whether it is sharded over all replicas, so that FSDP averages its gradient over them."""
+    return is_sharded(tensor) and bool(tensor.device_mesh.size() == comm.job.size)
+
+
+def distinct_shards(sharded: Any) -> int:
+    sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's dense values of a plain, sharded or sparse tensor; it shares their memory."""
     values: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
@@ -43,18 +56,20 @@ def local_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def buckets(tensors: Sequence[Tensor], enough_bytes: float = math.inf) -> Iterator[list[int]]:
     """Groups of indices whose tensors can travel as one. The same on every rank."""
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
-        kind = (tensor.device, tensor.dtype)
-        indices, size = filling.pop(kind, ([], 0))
-        limit = _CPU_BUCKET_BYTES if tensor.is_cpu else _GPU_BUCKET_BYTES
-        if indices and size + tensor.nbytes > limit:
-            yield indices
-            indices, size = [], 0
+        enough = min(enough_bytes, _CPU_BUCKET_BYTES if tensor.is_cpu else _GPU_BUCKET_BYTES)
+        if tensor.nbytes >= enough:
+            yield [index]
+            continue
+        indices, size = filling.pop(kind := (tensor.device, tensor.dtype), ([], 0))
         indices.append(index)
-        filling[kind] = (indices, size + tensor.nbytes)
+        if size + tensor.nbytes >= enough:
+            yield indices
+        else:
+            filling[kind] = (indices, size + tensor.nbytes)
     yield from (indices for indices, _ in filling.values())
 
 
@@ -68,49 +83,52 @@ def unflatten_into(tensors: Sequence[Tensor], flat: Tensor) -> None:
 
 def carrier(comm: Communicator, tensor: Tensor) -> dist.ProcessGroup | None:
     """The process group that can move `tensor`; the user's may know only GPUs."""
-    return comm.control if tensor.is_cpu else None
+    return comm.control if tensor.is_cpu else comm.on_device
 
 
-def take_gradients(parameters: Sequence[Tensor], flat: Tensor) -> None:
-    """Make `flat` the parameters' gradients: with no copy, where their strides allow."""
-    for parameter, piece in zip(parameters, compat.unflatten(flat, parameters), strict=True):
+def take_gradients(parameters: Sequence[Tensor], flat: Tensor, wanted: Sequence[bool]) -> None:
+    """Make `flat` the wanted parameters' gradients: with no copy, where their strides allow."""
+    pieces = zip(parameters, compat.unflatten(flat, parameters), strict=True)
+    for parameter, piece in compress(pieces, wanted):
         fits = piece.stride() == parameter.stride()
         parameter.grad = (
             piece if fits else torch.empty_like(parameter, dtype=flat.dtype).copy_(piece)
         )
 
 
-def add_up_gradients(comm: Communicator, parameters: Sequence[Any]) -> None:
-    """Replace each gradient by its sum over the ranks. One bucket travels as the next is packed."""
-    sent = []
-    for indices in list(buckets([parameter.grad for parameter in parameters])):
-        bucket = [parameters[index] for index in indices]
-        if fits_shared_memory(comm, bucket[0]):
-            own = [parameter.grad for parameter in bucket]
-            add_up(comm, [own], [1] * comm.size, partial(reduce, Tensor.add_), own)
-            continue
-        flat = _as_one([parameter.grad for parameter in bucket])
-        for parameter in bucket:
-            parameter.grad = None
-        work: Any = dist.all_reduce(flat, group=carrier(comm, flat), async_op=True)
-        sent.append((work, bucket, flat))
-    for work, bucket, flat in sent:
-        work.wait()
-        take_gradients(bucket, flat)
-
-
 @torch.no_grad()
-def broadcast(comm: Communicator, tensors: Sequence[Tensor], source: int) -> None:
-    """Replace each tensor by that of rank `source`."""
+def add_up_in_place(comm: Communicator, tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the ranks."""
     tensors = [tensor for tensor in tensors if tensor.numel()]
     for indices in buckets(tensors):
         bucket = [tensors[index] for index in indices]
-        flat = _as_one(bucket)
-        dist.broadcast(flat.view(torch.uint8), source, group=carrier(comm, flat))
-        if flat.data_ptr() != bucket[0].data_ptr():
-            unflatten_into(bucket, flat)
+        if fits_shared_memory(comm, bucket[0]):
+            add_up(comm, [bucket], [1] * comm.size, partial(reduce, Tensor.add_), bucket)
+        else:
+            with _as_one(bucket) as flat:
+                dist.all_reduce(flat, group=carrier(comm, flat))
 
 
-def _as_one(bucket: Sequence[Tensor]) -> Tensor:
-    alone = len(bucket) == 1 and bucket[0].is_contiguous()
-    return bucket[0].view(-1) if alone else flatten(bucket)
+@torch.no_grad()
+def broadcast(
+    comm: Communicator,
+    tensors: Sequence[Tensor],
+    source: int,
+    group: dist.ProcessGroup | None = None,
+) -> None:
+    """Replace each tensor by that of rank `source`, of `comm` or of another `group`."""
+    tensors = [tensor for tensor in tensors if tensor.numel()]
+    for indices in buckets(tensors):
+        with _as_one([tensors[index] for index in indices]) as flat:
+            dist.broadcast(
+                flat.view(torch.uint8), group=group or carrier(comm, flat), group_src=source
+            )
+
+
+@contextmanager
+def _as_one(bucket: Sequence[Tensor]) -> Iterator[Tensor]:
+    if len(bucket) == 1 and bucket[0].is_contiguous():
+        yield bucket[0].view(-1)
+    else:
+        yield (flat := flatten(bucket))
+        unflatten_into(bucket, flat)

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samestep.data.step_input import MicroBatch
 from samestep.devices.transfers import Reader
 from samestep.distributed.communicator import Communicator
-from samestep.distributed.tensors import is_sharded, local, local_gradients
+from samestep.distributed.tensors import distinct_shards, is_sharded, local, local_gradients
+from samestep.engine.overlap import Schedule
 from samestep.engine.plain_sum import PlainSum
 from samestep.engine.tree_sum import TreeSum
 from samestep.errors import InputError
@@ -29,6 +32,7 @@ class Gradients:
         *,
         is_cut: bool,
         bitwise: bool,
+        schedule: Schedule | None = None,
     ) -> None:
         self._comm = comm
         self._parameters = parameters
@@ -41,7 +45,7 @@ class Gradients:
         self.reducer = (
             TreeSum(comm, modules, self._holders)
             if bitwise
-            else PlainSum(comm, modules, parameters, self._holders)
+            else PlainSum(comm, modules, parameters, self._holders, schedule)
         )
 
     def hide(self) -> None:
@@ -51,7 +55,16 @@ class Gradients:
             for parameter, _ in self._hidden:
                 parameter.grad = None
 
-    def show(self) -> None:
+    def add(self, roots: list[Tensor], gradients: list[Tensor], micro_batch: MicroBatch) -> None:
+        """Run a micro-batch's backward pass."""
+        self._show()
+        if roots:
+            with self.reducer.last_backward() if micro_batch.is_last else nullcontext():
+                torch.autograd.backward(roots, gradients)
+        self._widen()
+        self.reducer.take(micro_batch.ordinal)
+
+    def _show(self) -> None:
         for parameter in [p for p in self._parameters if p.grad is not None]:
             if local(parameter.grad).any():
                 raise InputError(
@@ -63,13 +76,8 @@ class Gradients:
         for parameter, held in self._hidden:
             parameter.grad = held
 
-    def take(self, ordinal: int) -> None:
-        """Note that a micro-batch has added to `.grad`."""
-        self._widen()
-        self.reducer.take(ordinal)
-
     def take_once(self, ordinal: int) -> None:
-        """`take`, for a gradient that every rank computed alike."""
+        """Note that `.grad` holds a gradient that every rank computed alike."""
         self._widen()
         self.reducer.take_once(ordinal)
 
@@ -83,10 +91,10 @@ class Gradients:
     def share_of_norm(self, norms: list[float]) -> float:
         """This rank's part, such that each distinct element counts once over all ranks."""
         holders: list[Any] = [holder for holder in self._holders if holder.grad is not None]
-        rank, size = self._comm.rank, self._comm.size
+        rank, size = self._comm.job.rank, self._comm.job.size
         return math.hypot(
             *(
-                norm * math.sqrt(holder.device_mesh.shape[-1] / size)
+                norm * math.sqrt(distinct_shards(holder) / size)
                 if is_sharded(holder)
                 else (0.0 if rank else norm)
                 for norm, holder in zip(norms, holders, strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.data.planned import PlannedStep
 from samestep.data.step_input import StepInput
@@ -61,7 +61,12 @@ class Job:
 
     @property
     def is_on_cpu(self) -> bool:
-        return not self.modules.sharded and all(each.is_cpu for each in self.parameters)
+        return not self.modules.has_shards and all(each.is_cpu for each in self.parameters)
+
+    @property
+    def syncs_batch_norm(self) -> bool:
+        """On GPUs, a collective of ours could then overtake one of its own, and both would hang."""
+        return not self.is_grouped and bool(self.modules.of_type(nn.SyncBatchNorm))
 
     def untrained(self) -> list[Tensor]:
         """The modules' other parameters that a backward pass may reach."""

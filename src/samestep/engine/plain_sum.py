@@ -12,12 +12,14 @@ from torch import Tensor
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.local.transport import SMALL_BYTES
 from samestep.distributed.tensors import (
-    add_up_gradients,
+    add_up_in_place,
     flatten,
     is_sharded,
     local,
+    spans_job,
     take_gradients,
 )
+from samestep.engine.overlap import Overlap, Schedule, Sent
 from samestep.engine.shards import ShardUsage
 from samestep.modules.wrappers import Modules
 
@@ -29,6 +31,7 @@ class Usage(NamedTuple):
     sparse: set[int]
     gradients: NDArray[Any] | None
     """All of them, flat, when they are so small that a second collective would cost more."""
+    sent: Sent | None
 
 
 def separate_gradients(parameters: Sequence[Tensor]) -> None:
@@ -53,6 +56,7 @@ class PlainSum:
         modules: Modules,
         trained: Sequence[Tensor],
         holders: Sequence[Tensor],
+        schedule: Schedule | None,
     ) -> None:
         """The gradient of each of `trained` is found, and left, in its holder's `.grad`."""
         self._comm = comm
@@ -60,6 +64,22 @@ class PlainSum:
         self._parameters = holders
         self._shards = ShardUsage(modules.sharded, trained) if modules.sharded else None
         self._separate: list[Tensor | None] = []
+        self._overlap = None
+        # Buckets that are under way must be matched, even if the next would take another way.
+        if schedule is not None and (schedule.turns or self._gains_by_overlap()):
+            self._overlap = Overlap(comm, schedule, trained, holders)
+
+    def _gains_by_overlap(self) -> bool:
+        comm, modules = self._comm, self._modules
+        if comm.size == 1 or modules.has_shards:
+            return False
+        if comm.memory is not None and all(each.is_cpu for each in self._parameters):
+            return False
+        return not self._are_small()
+
+    def last_backward(self) -> AbstractContextManager[None]:
+        """Wraps this rank's last backward pass."""
+        return self._overlap.last_backward() if self._overlap else nullcontext()
 
     def collecting(self) -> AbstractContextManager[None]:
         """Wraps the backward passes."""
@@ -77,7 +97,7 @@ class PlainSum:
         """`take`, for a gradient that every rank computed alike and that must count once."""
         separate_gradients(self._parameters)
         for parameter in self._parameters:
-            if is_sharded(parameter.grad):
+            if spans_job(self._comm, parameter.grad):
                 local(parameter.grad).div_(self._comm.size)
             elif self._comm.rank:
                 parameter.grad = None
@@ -88,16 +108,16 @@ class PlainSum:
         gradients = [parameter.grad for parameter in self._parameters]
         unused = {index for index, gradient in enumerate(gradients) if gradient is None}
         sparse = {i for i, grad in enumerate(gradients) if grad is not None and grad.is_sparse}
-        flat = None
-        if not sparse and self._are_small():
+        flat, sent = None, self._overlap.report() if self._overlap else None
+        if sent is None and not sparse and self._are_small():
             pairs = zip(self._parameters, gradients, strict=True)
             flat = flatten([torch.zeros_like(p) if g is None else g for p, g in pairs]).numpy(
                 force=True
             )
-        return Usage(unused | self._shards.unused if self._shards else unused, sparse, flat)
+        return Usage(unused | self._shards.unused if self._shards else unused, sparse, flat, sent)
 
     def _are_small(self) -> bool:
-        if self._comm.size == 1 or self._modules.sharded:
+        if self._comm.size == 1 or self._modules.has_shards:
             return False
         size = sum(parameter.nbytes for parameter in self._parameters) * self._comm.size
         kinds = {(p.is_cpu, p.dtype) for p in self._parameters} if size <= SMALL_BYTES else None
@@ -105,37 +125,53 @@ class PlainSum:
 
     def reduce(self, reports: Sequence[Usage]) -> None:
         """Leave the sum over all ranks in `.grad`."""
-        if len(reports) == 1 and not reports[0].sparse and not self._modules.sharded:
+        if len(reports) == 1 and not reports[0].sparse and not self._modules.has_shards:
             return
         unused = set.intersection(*(report.unused for report in reports))
         flats = [report.gradients for report in reports if report.gradients is not None]
         if len(flats) == len(reports):
-            take_gradients(self._parameters, torch.from_numpy(sum(flats[1:], flats[0])))
             for index in unused:
                 self._parameters[index].grad = None
+            wanted = [index not in unused for index in range(len(self._parameters))]
+            take_gradients(self._parameters, torch.from_numpy(sum(flats[1:], flats[0])), wanted)
             return
+        somewhere_sparse = set.union(*(report.sparse for report in reports))
         sparse = {
             index
-            for index in set.union(*(report.sparse for report in reports))
+            for index in somewhere_sparse
             if all(index in report.sparse or index in report.unused for report in reports)
         }
         for index in sorted(sparse):
             self._reduce_sparse(self._parameters[index])
-        replicated = []
-        for index, parameter in enumerate(self._parameters):
-            if index in unused:
-                # AdamW decays a parameter whose gradient is zero but not one whose is None.
-                parameter.grad = None
-            elif is_sharded(parameter):
-                local(parameter.grad).mul_(self._comm.size)  # FSDP averages over the ranks.
-            elif index not in sparse:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                elif parameter.grad.is_sparse:
-                    parameter.grad = parameter.grad.to_dense()
-                replicated.append(parameter)
+        for index in unused:
+            # AdamW decays a parameter whose gradient is zero but not one whose is None.
+            self._parameters[index].grad = None
+        dense = set(range(len(self._parameters))) - unused - sparse
+        if self._overlap:
+            sent = [report.sent for report in reports if report.sent is not None]
+            self._overlap.finish(dense, somewhere_sparse - sparse, sent)
+        else:
+            self._reduce_dense([self._parameters[index] for index in sorted(dense)])
+
+    def _reduce_dense(self, parameters: list[Any]) -> None:
+        own = []
+        for parameter in parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            if not is_sharded(parameter):
+                own.append(parameter.grad)
+                continue
+            if parameter.grad.placements != parameter.placements:
+                # Tensor parallelism leaves partial sums for the optimizer to add up.
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            if spans_job(self._comm, parameter):
+                local(parameter.grad).mul_(self._comm.size)
+            else:
+                own.append(local(parameter.grad))
         if self._comm.size > 1:
-            add_up_gradients(self._comm, [p for p in replicated if p.numel()])
+            add_up_in_place(self._comm, own)
 
     def _reduce_sparse(self, parameter: Tensor) -> None:
         # NCCL has no sparse reduction, and SparseAdam must see exactly the rows that were used.

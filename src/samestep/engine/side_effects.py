@@ -83,11 +83,15 @@ class SideEffects:
                     )
                 )
 
-    def begin_step(self, job: Job, *, thorough: bool, is_first: bool = False, trains: bool = False) -> Snapshot:
+    def begin_step(
+        self, job: Job, *, thorough: bool, is_first: bool = False, trains: bool = False
+    ) -> Snapshot:
         """All that the step's passes may change."""
         self._may_repeat = self._is_thorough = thorough
         self._passes = 0
-        self._tensors = self.writes(job.modules).begin_step(thorough=thorough, copies_all=is_first, defers=trains)
+        self._tensors = self.writes(job.modules).begin_step(
+            thorough=thorough, copies_all=is_first, defers=trains
+        )
         return Snapshot(
             job.modules,
             job.owners,
@@ -158,7 +162,9 @@ class SideEffects:
         self.writes(job.modules).compare_next_pass()
         return True
 
-    def settle(self, job: Job, start: Snapshot, reports: Sequence[_Report], readings: Sequence[_Readings]) -> None:
+    def settle(
+        self, job: Job, start: Snapshot, reports: Sequence[_Report], readings: Sequence[_Readings]
+    ) -> None:
         """Make buffers and written tensors equal on all ranks, or stop if they follow the cut."""
         assert self._writes is not None
         writes, comm = self._writes, self._comm

@@ -29,6 +29,7 @@ from samestep.engine.norm.grouped import Grouped
 from samestep.engine.norm.layers import unsynchronised
 from samestep.engine.norm.split import Call
 from samestep.engine.norm.ungrouped import Ungrouped
+from samestep.engine.overlap import Schedule
 from samestep.engine.passes import (
     Counting,
     Counts,
@@ -40,6 +41,7 @@ from samestep.engine.passes import (
 )
 from samestep.engine.side_effects import SideEffects
 from samestep.engine.step_gradient import StepGradient, explain_no_update
+from samestep.engine.tensor_parallel import following_splits, require_equal_losses
 from samestep.errors import InputError, is_out_of_memory, raised_on_all_ranks, warn
 from samestep.losses.terms import Joint, Loss, require_loss
 from samestep.losses.totals import RankTotals, Result, TermRecorder, Totals
@@ -78,6 +80,8 @@ class _Readings(NamedTuple):
 
 @dataclass(kw_only=True)
 class Settings:
+    name: str = ""
+    """Tells this engine from others that the ranks use in turn."""
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
     on_nonfinite: Literal["raise", "skip", "keep"] | str = "raise"
     """With "keep", such a gradient is left for the caller to judge."""
@@ -99,12 +103,13 @@ class StepEngine:
         self._comm = comm
         self._settings = settings
         self._expected = expected or Expectations()
-        self.findings = Findings(settings.accept, is_main=comm.rank == 0)
+        self.findings = Findings(settings.accept, is_main=comm.is_main)
         self.external = ExternalParameters()
         self.side_effects = SideEffects(comm, self.findings, bitwise=settings.bitwise)
         self._auditor = Auditor(comm, self.findings, self.side_effects, self.external)
         self._keying = Keying(comm, self.findings, self.side_effects, self.external)
         self._group_auditor = GroupAuditor(comm, self.findings, self.side_effects, self.external)
+        self._schedule = Schedule(settings.name)
         self._proven_calls: set[Call] | None = None
         self.steps = 0
         """How many gradients it has begun."""
@@ -128,7 +133,7 @@ class StepEngine:
         `clip_norm` is asked after the passes, in which a framework's user may set it. A line
         search's trial may be infinite. The caller steps the optimizer.
         """
-        self._comm.device = modules.device
+        self._comm.job.device = modules.device
         job = Job(step, loss, modules, parameters, self._settings.autocast, counts, owners)
         is_synced = job.is_grouped and modules.of_type(nn.SyncBatchNorm)
         with unsynchronised() if is_synced else _NOTHING, self._transaction(job) as start:
@@ -146,15 +151,15 @@ class StepEngine:
                 start.restore()
                 if not keeps:
                     skips = self._settings.on_nonfinite == "skip"
-                    explain_no_update(job, gradient, skips=skips, warns=self._comm.rank == 0)
+                    explain_no_update(job, gradient, skips=skips, warns=self._comm.is_main)
         return gradient
 
     def evaluate(self, groups: Iterable[StepInput], fn: Loss, modules: Modules) -> Result:
         """The terms of `fn` over all groups. A `Joint` combines the rows of each."""
         require_loss(fn)
         comm, recorder, label = self._comm, TermRecorder(), ""
-        comm.device = modules.device
-        with modules.unsynced(), torch.no_grad():
+        comm.job.device = modules.device
+        with modules.unsynced(), self._splits(modules), torch.no_grad():
             for group in groups:
                 job, label = Job(group, fn, modules, [], self._settings.autocast), group.label
                 work = (
@@ -188,7 +193,12 @@ class StepEngine:
             for parameter in others:
                 parameter.grad = None
             job.clear_gradients()
-            with self._comm.together(), job.modules.unsynced(), torch.set_grad_enabled(True):
+            with (
+                self._comm.together(),
+                job.modules.unsynced(),
+                self._splits(job.modules),
+                torch.set_grad_enabled(True),
+            ):
                 if thorough:
                     self.side_effects.compare_ranks(job, is_first=is_first)
                 self._keying.begin_step(job, thorough=thorough)
@@ -266,6 +276,7 @@ class StepEngine:
             job.parameters,
             is_cut=job.step.is_cut,
             bitwise=self._settings.bitwise,
+            schedule=self._schedule if trains and not job.syncs_batch_norm else None,
         )
         # `counts` does not run the model.
         batch_norm = (
@@ -276,6 +287,8 @@ class StepEngine:
                 if isinstance(work, SendingBack):
                     self._combine(job, work, attempt)
                 failed = self._visit(job, work, start, gradients, batch_norm)
+            if failed is not None:
+                job.clear_gradients()  # Buckets that are still due need the memory.
         else:
             # Autograd stays on to count, for losses that use it, such as a gradient penalty. FSDP
             # would then wait for a backward pass.
@@ -314,10 +327,13 @@ class StepEngine:
         if job.is_on_cpu:
             answers, shares = [report.readings for report in reports], norms
         else:
+            assert readings is not None
             late = _read(work, readings), gradients.share_of_norm(norms)
             label = f"{job.step.label} (its numbers)"
-            answers = [each for each, _ in (both := comm.exchange(label, late))]
-            shares = [each for _, each in both]
+            both = comm.job.exchange(label, late)
+            if comm.job is not comm:
+                require_equal_losses(comm, job.title, [each.terms for each, _ in both])
+            answers, shares = [each for each, _ in comm.of_replicas(both)], [n for _, n in both]
         terms, seen, statistics = zip(*answers, strict=True)
         if self.side_effects.has_missed(job, seen):
             return Outcome(is_void=True)
@@ -381,24 +397,26 @@ class StepEngine:
                         with job.autocast(), self._forward_checks(job):
                             roots = work.take(micro_batch, work.function(batch))
                         if gradients and roots is not None:
-                            gradients.show()
                             self.external.look(roots.tensors)
-                            if roots.tensors:
-                                torch.autograd.backward(roots.tensors, roots.gradients)
-                            gradients.take(ordinal)
+                            gradients.add(roots.tensors, roots.gradients, micro_batch)
                     self._keying.end_micro_batch()
                     del roots, batch
         except Exception as error:
             if ordinal is None or not is_out_of_memory(error):
                 raise
-            if job.modules.sharded or (job.modules.in_lockstep and not job.is_grouped):
+            if job.modules.has_shards or (job.modules.in_lockstep and not job.is_grouped):
                 error.add_note(
-                    "samestep cannot redo this micro-batch while other ranks wait inside FSDP or "
-                    "SyncBatchNorm. Set a smaller `micro_batch` or `micro_tokens`."
+                    "samestep cannot redo this micro-batch while other ranks wait inside FSDP, "
+                    "tensor parallelism or SyncBatchNorm. Set a smaller `micro_batch` or "
+                    "`micro_tokens`."
                 )
                 raise
             return ordinal
         return None
+
+    def _splits(self, modules: Modules) -> AbstractContextManager[None]:
+        job = self._comm.job
+        return _NOTHING if job is self._comm else following_splits(modules.all)
 
     def _forward_checks(self, job: Job) -> AbstractContextManager[None]:
         if job.modules.sharded and self._comm.size > 1:
@@ -501,7 +519,9 @@ class StepEngine:
         )
         norms = job.gradients.norms(reader := Reader())
         reader.read()
-        return math.hypot(*self._comm.exchange(job.step.label, job.gradients.share_of_norm(norms)))
+        return math.hypot(
+            *self._comm.job.exchange(job.step.label, job.gradients.share_of_norm(norms))
+        )
 
 
 def _read(work: Pass, readings: T) -> T:

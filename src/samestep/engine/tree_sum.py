@@ -6,7 +6,7 @@ floats do. BatchNorm's running statistics are likewise recorded and then applied
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -69,6 +69,9 @@ class TreeSum:
     def collecting(self) -> Iterator[None]:
         with self._statistics.recording():
             yield
+
+    def last_backward(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def take(self, ordinal: int) -> None:
         separate_gradients(self._parameters)

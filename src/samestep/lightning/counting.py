@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from samestep.data.batches import map_leaves
-from samestep.integrations.counts import Count, CountCheck, counted
+from samestep.integrations.counts import Count, CountCheck, Counted, counted
 from samestep.lightning.loaders import Notify
 
 _IGNORED = -100
@@ -27,7 +27,7 @@ class Counter:
         self.verify = CountCheck(accept)
         self._searched = 0
 
-    def __call__(self, batch: Any, rows: int) -> float:
+    def __call__(self, batch: Any, rows: int) -> Counted:
         if self._count is None:
             if self._searched < _BATCHES_SEARCHED:
                 self._searched += 1

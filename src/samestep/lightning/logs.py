@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from samestep.devices.transfers import numbers_of
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.lightning import compat, log_warnings
@@ -60,6 +61,17 @@ class Entry:
     """One for each rank that fed its copy of the metric; filled in when it is sent."""
 
 
+class _Batch(NamedTuple):
+    """A micro-batch whose values are still to be weighed, since its numbers may be on a device."""
+
+    counted: Any
+    loss: Any
+    rows: int
+    logged: list[tuple[str, bool | float, Any]]
+    """Each name; whether its value is the loss, or the number that may be; and its `batch_size`."""
+    mean_metrics: list[str]
+
+
 def reduced(how: str, values: list[float], weights: list[float]) -> tuple[float, float]:
     """The value of all the parts together, and its weight."""
     weight = exact_sum(weights)
@@ -85,6 +97,7 @@ class Tally:
         self._log: Callable[..., None] = module.log
         self._entries: dict[str, Entry] = {}
         self._pending: list[tuple[str, Any, Any]] = []
+        self._batches: list[_Batch] = []
         self._sent: dict[str, Any] = {}
         self._varied: set[str] = set()
         """The names whose weights were seen to differ."""
@@ -95,7 +108,7 @@ class Tally:
 
     def clear(self, *, alone: bool = False) -> None:
         """`alone` says that one micro-batch will be all there is, on any rank."""
-        self._entries, self._pending, self._alone = {}, [], alone
+        self._entries, self._pending, self._batches, self._alone = {}, [], [], alone
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -181,31 +194,47 @@ class Tally:
             entry.doubt = log_warnings.about_kind(name)
             entry.is_running = self.metrics.is_running_value(value)
         if not entry.is_object:
-            entry.values.append(value.detach().clone() if isinstance(value, Tensor) else value)
+            entry.values.append(_kept(value))
             self._pending.append((name, value, batch_size))
 
-    def end_batch(self, count: float, rows: int, loss: Any) -> None:
-        """Weigh what this micro-batch logged."""
+    def end_batch(self, count: Any, rows: int, loss: Any) -> None:
+        """Note what weighs the values that this micro-batch logged."""
         if isinstance(loss, Tensor) and any(log_warnings.about_kind(n) for n, *_ in self._pending):
             self._record(_RETURNED, loss, None, How(False, False, False, False, "mean", True), None)
-        for name, value, batch_size in self._pending:
-            entry = self._entries[name]
-            is_loss = _is_same(value, loss)
-            if is_loss or batch_size is None:
-                entry.weights.append(count)
-            else:
-                entry.weights.append(batch_size)
-                entry.rows.add(rows)
-            if count != rows and not is_loss:
-                entry.doubt = entry.doubt or log_warnings.about_weight(name, batch_size, rows)
-        for name in self.metrics.weighted if count != rows else ():
-            if "loss" not in name.lower():
-                self._notify(
-                    f'The MeanMetric "{name}" is averaged as a mean over `count`, like the loss. '
-                    "To confirm that, or if it is a mean over something else, pass it a `weight`."
-                )
+        has_loss = isinstance(loss, Tensor) and loss.numel() == 1
+        logged = [(n, has_loss and _likeness(v, loss), _kept(size)) for n, v, size in self._pending]
+        needs_loss = any(isinstance(likeness, float) for _, likeness, _ in logged)
+        kept = _kept(loss) if needs_loss else 0.0
+        self._batches.append(_Batch(count, kept, rows, logged, list(self.metrics.weighted)))
         self._pending.clear()
         self.metrics.end_batch()
+
+    def _weigh(self, entries: dict[str, Entry]) -> None:
+        """Turn all values and weights into numbers, by one read."""
+        batches, self._batches = self._batches, []
+        wanted = [value for entry in entries.values() for value in entry.values]
+        for batch in batches:
+            wanted += [*batch[:2], *(size for *_, size in batch.logged if size is not None)]
+        read = iter(numbers_of(wanted))
+        for entry in entries.values():
+            entry.values = [next(read) for _ in entry.values]
+        for batch in batches:
+            count, loss, rows = next(read), next(read), batch.rows
+            for name, likeness, given in batch.logged:
+                entry, size = entries[name], None if given is None else next(read)
+                is_loss = likeness == loss if isinstance(likeness, float) else likeness
+                entry.weights.append(count if is_loss or size is None else size)
+                if size is not None and not is_loss:
+                    entry.rows.add(rows)
+                if count != rows and not is_loss:
+                    entry.doubt = entry.doubt or log_warnings.about_weight(name, size, rows)
+            for name in batch.mean_metrics if count != rows else ():
+                if "loss" not in name.lower():
+                    self._notify(
+                        f'The MeanMetric "{name}" is averaged as a mean over `count`, like the '
+                        "loss. To confirm that, or if it is a mean over something else, pass it a "
+                        "`weight`."
+                    )
 
     def gather(self, tag: str) -> Iterator[tuple[str, Entry, Any, float]]:
         """Each name with its value over all ranks, and its weight. Every rank must call."""
@@ -216,9 +245,8 @@ class Tally:
                 "each micro-batch, so its value would follow the layout. Update it once a step in "
                 '`on_train_batch_end`, where `outputs["loss"]` is the step\'s loss.'
             )
+        self._weigh(own)
         for name, entry in own.items():
-            entry.values = list(map(float, entry.values))
-            entry.weights = list(map(float, entry.weights))
             if entry.states and entry.metric and self._comm.size > 1:
                 entry.states = [state_to_send(self.metrics.copy(entry.metric, name))]
         merged: dict[str, Entry] = {}
@@ -308,10 +336,12 @@ def _from_its_mean(entry: Entry, others: Iterable[Entry]) -> tuple[float, float]
     return None
 
 
-def _is_same(value: Any, loss: Any) -> bool:
-    """Whether `value` is the loss, its `detach()` or its `item()`."""
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        return False
+def _kept(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _likeness(value: Any, loss: Tensor) -> bool | float:
+    """Whether `value` is the loss or its `detach()`; a number that may be its `item()` is kept."""
     if isinstance(value, Tensor):
         return value.data_ptr() == loss.data_ptr()
-    return isinstance(value, float) and value != 0 and value == loss.item()
+    return isinstance(value, float) and value != 0 and value

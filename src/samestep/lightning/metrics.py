@@ -39,7 +39,7 @@ class Metrics:
         self._copies: dict[tuple[str, str], Metric] = {}
         self.updated: set[str] = set()
         """Those that took an update while they were watched."""
-        self.count = 1.0
+        self.count: Any = 1.0
         """That of the running batch."""
         self.weighted: set[str] = set()
         """The MeanMetrics that were given `count` as a weight."""

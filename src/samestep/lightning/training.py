@@ -18,7 +18,7 @@ from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
 from samestep.lightning.refusals import check_outputs
 from samestep.lightning.steps import LightningStepInput
-from samestep.losses.terms import Mean
+from samestep.losses.terms import Mean, checked
 
 _NEVER = 1 << 62
 
@@ -77,7 +77,7 @@ class Training:
         compat.weigh_later_logs(trainer, step.rows)
         first = next(parameter for parameter in parameters if parameter.requires_grad)
         dtype = torch.promote_types(first.dtype, torch.float32)
-        return extras | {"loss": torch.tensor(gradient.loss, dtype=dtype, device=first.device)}
+        return extras | {"loss": torch.full((), gradient.loss, dtype=dtype, device=first.device)}
 
     def restore_gradients(self) -> None:
         for parameter, gradient in self._gradients:
@@ -122,11 +122,12 @@ class Training:
                     f"`training_step` returned {output!r:.60}. Return the mean loss as a tensor, "
                     'a dict with it under "loss", or None to leave this micro-batch out.'
                 )
+            checks = []
             if not call.is_filler:
                 if isinstance(output, Mapping) and call.ordinal == step.calls[0].ordinal:
                     extras.update(output)
-                self._count.verify(mean, count, is_cut=step.is_cut)
-            return Mean.from_mean(mean, count)
+                checks = self._count.verify(mean, count, is_cut=step.is_cut)
+            return checked(Mean.from_mean(mean, count), checks)
 
         step.before_pass = lambda: tally.clear(alone=step.is_one_piece)
         # Messages and the audit look at the user's function.

@@ -16,6 +16,7 @@ from samestep.data.source import Request, evaluation_request, seed_evaluation
 from samestep.devices.accelerator import has_streams
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.integrations.counts import as_number
 from samestep.integrations.plans import is_shuffled
 from samestep.lightning import compat
 from samestep.lightning.counting import Counter, loss_of
@@ -111,7 +112,7 @@ class Evaluations:
             self.between_batches()
         if self._tally is None or place == 0:
             self._tally = Tally(self._module, self.comm, self.notify, training=False)
-        tally, weight = self._tally, self._count(batch, rows)
+        tally, weight = self._tally, as_number(self._count(batch, rows))
         tally.metrics.count, tally.may_sync = weight, is_on_all_ranks
         with tally.listening():
             with self.draws or nullcontext():

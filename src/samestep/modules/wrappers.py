@@ -90,6 +90,11 @@ class Modules:
         self.sharded = self.of_type(_loaded_class("torch.distributed.fsdp", "FSDPModule"))
 
     @cached_property
+    def has_shards(self) -> bool:
+        """Whether FSDP or tensor parallelism spreads a parameter over ranks."""
+        return bool(self.sharded) or any(map(is_sharded, self.parameters()))
+
+    @cached_property
     def unwrapped(self) -> list[nn.Module]:
         """All but DDP, whose attributes mirror the state of its reducer."""
         return [module for module in self.all if module not in self.ddp]
@@ -144,6 +149,10 @@ class Modules:
     @property
     def device(self) -> torch.device:
         """Where batches go: to the first parameter, or to the first buffer of a model with none."""
+        for module in self.sharded:
+            for group in fsdp_groups(module):
+                computes_on: torch.device = group.device  # The shards may be offloaded.
+                return computes_on
         for store in ("_parameters", "_buffers"):
             for module in self.all:
                 for tensor in getattr(module, store).values():
@@ -191,17 +200,6 @@ class Modules:
                     "The model has parameters with no values yet, so the ranks cannot start alike. "
                     "Run one batch through a lazy module first, or materialise a meta module."
                 )
-            if is_sharded(parameter) and not self._is_data_parallel(parameter, processes):
-                raise InputError(
-                    "A parameter is distributed in a way other than `fully_shard` over all "
-                    "processes. Tensor and pipeline parallelism are not supported."
-                )
-
-    def _is_data_parallel(self, parameter: Any, processes: int) -> bool:
-        *outer, inner = parameter.placements
-        whole_job = parameter.device_mesh.size() == processes
-        replicated = all(placement.is_replicate() for placement in outer)
-        return bool(self.sharded and whole_job and replicated and inner.is_shard())
 
     def unsynced(self) -> AbstractContextManager[None]:
         """Keep DDP from communicating, and leave FSDP's parameters sharded afterwards."""

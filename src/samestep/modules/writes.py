@@ -268,7 +268,9 @@ class Writes:
 
     def _checksums(self, *, is_deferred: bool) -> dict[int, Tensor]:
         tensors = enumerate(slot.tensor for slot in self.slots)
-        return {n: checksum(t) for n, t in tensors if is_deferred == (self._defers and not t.is_cpu)}
+        return {
+            n: checksum(t) for n, t in tensors if is_deferred == (self._defers and not t.is_cpu)
+        }
 
 
 def _mark(tensor: Tensor | None) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def as_composite(operation: Any, *args: Any, **kwargs: Any) -> Any:
 
 def dispatch_key(device_type: str) -> str:
     """A back end from outside torch has its own name, but not its own key."""
-    key: str = torch._C._dispatch_key_for_device(device_type)  # type: ignore[attr-defined]
+    key: str = torch._C._dispatch_key_for_device(device_type)
     return key
 
 

@@ -18,6 +18,7 @@ from samestep.noise import compat
 from samestep.noise.counters import Draw, Grid
 from samestep.noise.report import UNLIKE_COMPILED, Report, Surprise
 from samestep.noise.rules import Call, Rule, Rules, Shape, Site, Tie, host_site, kernel_site
+from samestep.noise.splits import Split, Window
 from samestep.noise.stack import Place, locate
 from samestep.rng import seeds
 from samestep.rng.generators import device_has_drawn, host_has_drawn, initial_seed, seed_host
@@ -43,6 +44,7 @@ class Keyed(NamedTuple):
     key: int
     row: int | None = None
     is_off: bool = False
+    window: Window | None = None
 
 
 class Draws:
@@ -56,6 +58,7 @@ class Draws:
         self.modules: Mapping[int, int] = {}
         self.held: Keyed | None = None
         """Stands for the next draw, which an operator that has keyed it is about to make."""
+        self.split: Split | None = None
         self._seed = torch.default_generator.initial_seed()
         self._state: _State | None = None
         if rules.by_site:
@@ -107,12 +110,15 @@ class Draws:
             return None
         assert self._state is not None
         rule, grids = keyed.rule, self._state.grids
-        name = rule[:3], rule.from_end, keyed.shape, keyed.row, keyed.is_off, device
+        name = rule[:3], rule.from_end, keyed.shape, keyed.row, keyed.is_off, keyed.window, device
         if name not in grids:
             samples = self._samples if keyed.row is None else self._samples[keyed.row :]
             vectors = rule.counters(keyed.shape, samples, self.lengths)
             if keyed.is_off:
                 vectors = [np.zeros_like(vector) for vector in vectors]
+            if keyed.window is not None:
+                axis, start, stop = keyed.window
+                vectors[axis] = vectors[axis][start:stop]
             grids[name] = Grid(vectors, self.step_key, device)
         return Draw(shape, grids[name], keyed.key, keyed.is_off)
 
@@ -132,8 +138,10 @@ class Draws:
         ticket = state.ticket.random_(generator=torch.default_generator).item(), shape
         if ticket not in state.made:
             place = locate(self._root, self.modules, self.rows.purpose)
-            call = self._call(place, shape, kind)
-            state.made[ticket] = call and self._apply(call, shape)
+            whole, window = self.split.widened(shape) if self.split else (shape, None)
+            call = self._call(place, whole, kind)
+            keyed = call and self._apply(call, whole)
+            state.made[ticket] = keyed._replace(window=window) if keyed and window else keyed
         return state.made[ticket]
 
     def sample_keys(self, keyed: Keyed) -> list[int]:

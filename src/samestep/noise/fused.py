@@ -1,8 +1,7 @@
 """Operators whose dropout may lie inside a fused kernel: attention, and recurrent layers."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samestep.devices.transfers import upload
+from samestep.errors import InputError, users_line
 from samestep.noise import compat
 from samestep.noise.draws import Draws, Keyed
 from samestep.rng.generators import seeded
@@ -59,6 +59,12 @@ def _attention(operation: Any, draws: Draws, given: dict[str, Any]) -> Any:
         keyed = draws.keyed(shape, query.device, "attention")
         if keyed is None:
             return compat.as_composite(operation, **given)
+        if keyed.window is not None:
+            raise InputError(
+                f"Attention with dropout ({users_line()}) has its heads split by tensor "
+                "parallelism, and a fused kernel cannot draw one rank's part of its noise. Turn "
+                'that dropout off, or pass `noise="micro_batch"`, which follows the mesh.'
+            )
         if keyed.rule.is_fused and not keyed.is_off and query.shape[-2] == key.shape[-2]:
             return _for_each_sample(draws, keyed, given)
         draws.held = keyed

@@ -20,6 +20,7 @@ from samestep.errors import InputError, raised_on_all_ranks, warn
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.modules import compat
+from samestep.modules.mesh import data_parallel
 from samestep.modules.wrappers import Modules
 
 _engines: WeakKeyDictionary[nn.Module, tuple[Communicator, StepEngine]] = WeakKeyDictionary()
@@ -46,14 +47,15 @@ def backward(
         modules = Modules([model])
         modules.reshard()
         compat.refuse_padded_loader(micro_batches, comm.size)
-        if model not in _engines or _engines[model][0] is not comm:
+        if model not in _engines or _engines[model][0].job is not comm:
             modules.refuse_unsupported(comm.size)
             _check_prepared(modules, comm, scaler)
             settings = Settings(on_nonfinite="keep", searches_every_step=True)
-            _engines[model] = comm, StepEngine(comm, settings)
-        engine = _engines[model][1]
+            replicas = data_parallel(comm, modules)
+            _engines[model] = replicas, StepEngine(replicas, settings)
+        replicas, engine = _engines[model]
         engine.findings.accept = accepted_outcomes(accept)
-        step = _given_step(micro_batches, modules, comm, engine.steps + 1)
+        step = _given_step(micro_batches, modules, replicas, engine.steps + 1)
     scale, parameters = scale_of(scaler, modules.device, replays=False), modules.parameters()
     earlier = engine.external.found() if engine.steps == 1 else []
     try:

@@ -28,7 +28,11 @@ def refuse_unrepeatable(modules: Modules, layout: Layout) -> None:
             "your smallest machine."
         )
     for found, what, fix in (
-        (modules.sharded, "FSDP2, which adds gradients in its own order", "Use a plain module"),
+        (
+            modules.has_shards,
+            "FSDP2 or tensor parallelism, which add in their own order",
+            "Use a plain module",
+        ),
         (any(map(is_compiled, modules.all)), "a compiled module", "Remove `torch.compile`"),
         (
             modules.of_type(nn.SyncBatchNorm) and not layout.norm_group,

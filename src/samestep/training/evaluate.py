@@ -14,6 +14,7 @@ from samestep.engine.layout import make_layout
 from samestep.errors import InputError
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
+from samestep.modules.mesh import data_parallel
 from samestep.modules.wrappers import Modules
 
 _DEFAULT_MICRO_BATCH = 32
@@ -43,6 +44,7 @@ def evaluate(
         lengths = None if lengths is None else arguments.sample_lengths(lengths, size)
         if micro_batch is None and micro_tokens is None:
             micro_batch = _DEFAULT_MICRO_BATCH
-        layout = make_layout(comm, modules, micro_batch, micro_tokens, lengths)
+        replicas = data_parallel(comm, modules)
+        layout = make_layout(replicas, modules, micro_batch, micro_tokens, lengths)
         source, accept = Source(dataset, collate), accepted_outcomes(accept)
-        return Evaluation(comm, modules, source, lengths, layout, accept=accept).run(fn)
+        return Evaluation(replicas, modules, source, lengths, layout, accept=accept).run(fn)

@@ -20,6 +20,7 @@ from samestep.errors import InputError
 from samestep.loggers.progress import say
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
+from samestep.modules.mesh import data_parallel
 from samestep.rng.generators import preserved
 from samestep.training.bitwise import refuse_unrepeatable, repeatable_kernels, what_bits_depend_on
 from samestep.training.directory import RunDirectory
@@ -53,6 +54,8 @@ class Run:
         accept: Outcomes of the audit, as `audits` spells them, that are not to stop the run.
         noise: What keys dropout and other noise: each `"sample"`, alike on any layout, or each
             `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
+        mesh: The model's `DeviceMesh`. Ranks along a dimension named `"tp"` get the same samples.
+            By default that is read from the parameters.
         progress: Whether rank 0 shows progress.
     """
 
@@ -75,6 +78,7 @@ class Run:
         audit: bool = True,
         accept: Collection[str] = (),
         noise: Literal["sample", "micro_batch"] = "sample",
+        mesh: Any = None,
         progress: bool = True,
     ) -> None:
         self._comm = comm = current_communicator("`Run`")
@@ -85,16 +89,17 @@ class Run:
             modules = self._state.modules()
             modules.reshard()
             modules.refuse_unsupported(comm.size)
+            self._replicas = replicas = data_parallel(comm, modules, mesh)
             layout = make_layout(
-                comm, modules, micro_batch, micro_tokens, spec.lengths, bitwise=bool(bitwise)
+                replicas, modules, micro_batch, micro_tokens, spec.lengths, bitwise=bool(bitwise)
             )
             loading = _checked_workers(workers, prefetch_factor, worker_timeout)
             source, history = Source(dataset, collate), History(checked_noise(noise))
-            self._feed = make_feed(spec, source, layout, comm, modules, loading, history)
+            self._feed = make_feed(spec, source, layout, replicas, modules, loading, history)
             if bitwise:
                 refuse_unrepeatable(modules, self._feed.layout)
             self._updates = Updates(
-                self._feed, comm, self._state, audits=bool(audit), accept=accept
+                self._feed, replicas, self._state, audits=bool(audit), accept=accept
             )
             self._directory = self._make_directory(directory, optional_whole_number("keep", keep))
             path = self._directory.path if self._directory else None
@@ -148,7 +153,7 @@ class Run:
                 stack.enter_context(repeatable_kernels())
             if self._directory:
                 self._resume(self._directory, stack)
-            self._state.copy_from_main(self._comm, resumed=self._finished_steps > 0)
+            self._state.copy_from_main(self._replicas, resumed=self._finished_steps > 0)
             if self._comm.rank == 0 and not self._is_finished:
                 self._outputs.open(stack, self._plan, self._finished_steps)
             self._comm.exchange("the start of the run", None)

@@ -13,10 +13,11 @@ from samestep.checkpoint.sharing import Links, find_links, parts
 from samestep.checkpoint.structure import share_as_saved
 from samestep.data.batches import map_leaves, tensors_in
 from samestep.distributed.communicator import Communicator
-from samestep.distributed.tensors import broadcast, is_sharded
+from samestep.distributed.tensors import is_sharded
 from samestep.errors import InputError
 from samestep.losses.totals import on_host
 from samestep.modules.buffers import Buffers
+from samestep.modules.mesh import copy_first_replica
 from samestep.modules.wrappers import Modules, distinct
 from samestep.training.entries import DictEntry, Entry, ModuleEntry, make_entry
 from samestep.training.learner import Learner, LearnerRecord, record_of
@@ -128,15 +129,15 @@ class State:
             "the schedulers' settings": [e.scheduler_settings for e in self.learners.values()],
         }
 
-    def copy_from_main(self, comm: Communicator, *, resumed: bool) -> None:
+    def copy_from_main(self, replicas: Communicator, *, resumed: bool) -> None:
         """Give every rank the weights of rank 0, and its other state, such as a hand-made EMA."""
-        if comm.size == 1:
+        if (comm := replicas.job).size == 1:
             return
         buffers = Buffers(self.modules())
         buffers.share(
             comm, 0, same_shapes=len(set(comm.exchange("starting", buffers.shapes()))) == 1
         )
-        broadcast(comm, [p for p in self.parameters() if not is_sharded(p)], 0)
+        copy_first_replica(replicas, self.parameters())
         if resumed or all(entry.kind != Entry.kind for entry in self.entries.values()):
             return
         dumped = self.dump()

@@ -89,14 +89,14 @@ class Updates:
             if gradient.applies:
                 _apply(record, gradient, partial(compute, is_trial=True))
             self._name_untrained(engine.external.found())
-        if modules.sharded:
+        if modules.has_shards:
             self.seed_body(number, nth)  # An optimizer draws as much noise as its shards hold.
         return gradient.totals.result(grad_norm=gradient.norm, lr=rate)
 
     def _name_untrained(self, leaves: list[Tensor]) -> None:
         # A plain tensor may be an input, as in a gradient penalty.
         new = {p for p in leaves if isinstance(p, nn.Parameter)} - self._named
-        if new and not self._comm.rank:
+        if new and self._comm.is_main:
             self._named |= new
             others = new - set(self._state.parameters())
             warn_of_untrained(others, "give them to the learner's optimizer")
@@ -106,12 +106,13 @@ class Updates:
         modules = list(record.model.modules())
         is_pretrained = any(hasattr(module, "save_pretrained") for module in modules)
         is_off = is_pretrained and not any(module.training for module in modules)
-        if is_off and self._should_audit and not self._comm.rank:
+        if is_off and self._should_audit and self._comm.is_main:
             warn(
                 f'The model of "{name}" is in eval mode, as `from_pretrained` leaves it, so it '
                 "trains with no dropout. Call `model.train()` first, unless that is meant."
             )
         settings = Settings(
+            name=name,
             autocast=partial(_autocast, record.precision, self._feed.device),
             on_nonfinite=record.on_nonfinite,
             bitwise=self._feed.layout.bitwise,

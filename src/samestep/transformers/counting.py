@@ -11,7 +11,8 @@ from transformers.models.auto import modeling_auto as auto
 
 from samestep.data.batches import tensors_in
 from samestep.errors import InputError, warn
-from samestep.integrations.counts import Count, CountCheck, counted
+from samestep.integrations.counts import Count, CountCheck, Counted, counted, now_or_later
+from samestep.losses.terms import Check
 
 _IGNORED = -100
 _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForConditionalGeneration")
@@ -42,11 +43,11 @@ class Counter:
         self._check = CountCheck(accept)
         self._is_settled = False
 
-    def __call__(self, batch: Any) -> float:
+    def __call__(self, batch: Any) -> Counted:
         declared = self.declared(batch)
         return number_of_samples(batch) if declared is None else declared
 
-    def declared(self, batch: Any) -> float | None:
+    def declared(self, batch: Any) -> Counted | None:
         """The count, unless it is merely assumed to be the number of samples."""
         if self._count is not None:
             return counted(self._count, batch)
@@ -55,16 +56,24 @@ class Counter:
             return None
         if self._shifts:
             labels = batch.get("shift_labels", labels[..., 1:])
-        return float((labels != _IGNORED).sum())
+        found: Tensor = (labels != _IGNORED).sum()
+        return float(found) if found.is_cpu else found
 
     def verify(
-        self, loss: Tensor, count: float, labels: Tensor | None, *, is_cut: bool = True
-    ) -> None:
-        """Raise for a count that is seen to be wrong, and warn of a default that may be."""
-        self._is_settled |= self._check(loss, count, is_cut=is_cut)
-        if self._is_settled or self._count:
-            return
-        if self._is_doubtful and isinstance(labels, Tensor) and (labels == _IGNORED).any():
+        self, loss: Tensor, count: Counted, labels: Tensor | None, *, is_cut: bool = True
+    ) -> list[Check]:
+        """Raise for a count that is seen to be wrong, and warn of a default that may be.
+
+        Returns what is left to test once the device's numbers are read.
+        """
+        later = self._check(loss, count, is_cut=is_cut)
+        is_settled = self._is_settled or self._check.is_sure or self._count
+        if not is_settled and self._is_doubtful and isinstance(labels, Tensor):
+            later += now_or_later(self._warn_if, (labels == _IGNORED).any())
+        return later
+
+    def _warn_if(self, has_ignored: Tensor) -> None:
+        if has_ignored and not self._is_settled:
             self._is_settled = True
             unit = "the labels that are not -100" if self._counts_labels else "samples"
             warn(
@@ -85,13 +94,16 @@ def number_of_samples(batch: Any) -> int:
     return sizes.pop()
 
 
-def as_divisor(count: float | None, device: torch.device) -> Tensor | None:
+def as_divisor(count: Counted | None, device: torch.device) -> Tensor | None:
     """A count as `num_items_in_batch`. A micro-batch with no target is given no weight anyway."""
     if count is None:
         return None
+    if isinstance(count, Tensor):
+        return torch.where(count == 0, 1, count)
     if count.is_integer():
-        return torch.tensor(int(count) or 1, device=device)
-    return torch.tensor(count, dtype=torch.float64, device=device)
+        return torch.full((), int(count) or 1, device=device)
+    wide = torch.float64 if device.type == "cpu" else torch.float32  # Not all devices have it.
+    return torch.full((), count, dtype=wide, device=device)
 
 
 def input_tokens(trainer: Any, batch: Any) -> int:

@@ -19,7 +19,7 @@ from samestep.engine.evaluation import Evaluation
 from samestep.engine.layout import make_layout
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
-from samestep.losses.terms import Mean
+from samestep.losses.terms import Mean, checked
 from samestep.losses.totals import on_host
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, padding
@@ -61,8 +61,8 @@ def evaluation_loop(
         terms = {}
         if loss is not None:
             count = counter(unchanged)
-            terms["loss"] = Mean.from_mean(loss, count)
-            counter.verify(loss, count, unchanged.get("labels"))
+            mean = Mean.from_mean(loss, count)
+            terms["loss"] = checked(mean, counter.verify(loss, count, unchanged.get("labels")))
         if not loss_only:
             outputs = _outputs(trainer, unchanged, loss, logits, labels)
             own.append((map_leaves(outputs, on_host), extents))

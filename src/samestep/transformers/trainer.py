@@ -24,7 +24,7 @@ from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.steps import adapter_settings
-from samestep.losses.terms import Mean
+from samestep.losses.terms import Mean, checked
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, predicting, reporting, settings
 from samestep.transformers.counting import Counter, as_divisor, input_tokens, number_of_samples
@@ -180,7 +180,7 @@ class SameStepTrainer(Trainer):
         interval = self.args.torch_empty_cache_steps
         if interval is not None and self.state.global_step % interval == 0:
             clear_device_cache()
-        return torch.tensor(stepper.losses[-1] if applies else 0.0, device=self.args.device)
+        return torch.full((), stepper.losses[-1] if applies else 0.0, device=self.args.device)
 
     def floating_point_ops(self, inputs: Any) -> int:
         """Trainer's estimate, which walks the whole model, made once for each shape of batch."""
@@ -377,9 +377,9 @@ class SameStepTrainer(Trainer):
             with self.compute_loss_context_manager():
                 loss: Any = self.compute_loss(self.model_wrapped, batch, num_items_in_batch=divisor)
             mean = Mean.from_mean(loss, count)
-            if not step.is_audited:
-                self._counter.verify(loss, count, labels, is_cut=step.is_cut)
-            return mean
+            if step.is_audited:
+                return mean
+            return checked(mean, self._counter.verify(loss, count, labels, is_cut=step.is_cut))
 
         # Messages and the audit look at the user's function.
         is_custom = settings.has_custom_loss(self)

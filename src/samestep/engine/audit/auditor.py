@@ -124,7 +124,7 @@ class Auditor:
                 effects = find_effects(probe, rows, definition)
                 findings += find_own_generator(probe, rows)
                 findings += compare_cuts(probe, rows, definition)
-                if not any(each.is_fault for each in findings) and not state.modules.sharded:
+                if not any(each.is_fault for each in findings) and not state.modules.has_shards:
                     # A `Joint` promises the memory of one micro-batch.
                     most = samples.limit if isinstance(job.loss, Joint) else len(step.samples())
                     findings += _compare_many(probe, rows, most, definition)
@@ -132,7 +132,7 @@ class Auditor:
         except IteratorUsed as used:
             return _Verdict(effects, [*findings, side_effect(*used.args)], set())
         except Exception as error:
-            if is_out_of_memory(error) and job.modules.sharded and self._comm.size > 1:
+            if is_out_of_memory(error) and job.modules.has_shards and self._comm.job.size > 1:
                 error.add_note("The audit ran out of memory under FSDP. Pass `audit=False`.")
                 raise
             reason = f"{type(error).__name__}: {str(error).strip()[:200]}"
@@ -148,7 +148,7 @@ def _first_pass(probe: Probe) -> Rows:
             probe.measure(rows, Trial())
             return rows
         except Exception as error:
-            if is_out_of_memory(error) and probe.state.modules.sharded:
+            if is_out_of_memory(error) and probe.state.modules.has_shards:
                 raise
     rows, probe.uses_autocast = last
     probe.measure(rows, Trial())

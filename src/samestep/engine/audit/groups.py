@@ -99,7 +99,7 @@ class GroupAuditor:
                     return _Verdict(None)
                 calls = _split_calls(probe, job.modules, rows)
         except (Exception, IteratorUsed) as error:
-            if is_out_of_memory(error) and job.modules.sharded and self._comm.size > 1:
+            if is_out_of_memory(error) and job.modules.has_shards and self._comm.job.size > 1:
                 error.add_note("The audit ran out of memory under FSDP. Pass `audit=False`.")
                 raise
             return _Verdict(None)

@@ -91,7 +91,9 @@ def _multinomial(q: float, given: dict[str, Any]) -> Tensor:
         return torch.argsort(weights, stable=True, dim=-1, descending=True)[..., :count]
     sums = weights.cpu().double().cumsum(-1)
     # Off the round quantile, which an even distribution would meet exactly.
-    return torch.sum(sums < (q + 1e-3 * math.pi) * sums[..., -1:], -1, keepdim=True).to(weights.device)
+    return torch.sum(sums < (q + 1e-3 * math.pi) * sums[..., -1:], -1, keepdim=True).to(
+        weights.device
+    )
 
 
 _RULES: dict[str, Callable[[Any, dict[str, Any]], Any]] = {

@@ -141,8 +141,8 @@ class Probe:
                 leaf.grad = None
         counts = [float(part.divisor) for part in chosen if part.divisor is not None]
         count = sum(counts) if counts else None
-        if job.modules.sharded:
-            answers = self._comm.exchange("the audit (a gradient)", (sketch, count))
+        if job.modules.has_shards:
+            answers = self._comm.job.exchange("the audit (a gradient)", (sketch, count))
             sketch, count = np.sum([each for each, _ in answers], 0), answers[0][1]
         self.keys.update(shape.keys)
         after = host_state()

@@ -70,7 +70,7 @@ class State:
         self._others = Attributes([self._variables.mirror, *others])
         self._bound = [(slot.tensor, slot.tensor.detach()) for slot in writes.slots]
         self._places = {memory_of(alias): n for n, (_, alias) in enumerate(self._bound)}
-        self.journal = Journal(self._places if self.modules.sharded else None)
+        self.journal = Journal(self._places if self.modules.has_shards else None)
 
     @contextmanager
     def prepared(self, *, freezes: bool = True) -> Iterator[None]:

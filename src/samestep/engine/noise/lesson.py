@@ -66,7 +66,7 @@ class Lesson:
             elif audit is None or not Finding(audit).is_fault:
                 self._prove(hosts, kernels, definition)
         except Exception as error:
-            if is_out_of_memory(error) and trials.state.modules.sharded:
+            if is_out_of_memory(error) and trials.state.modules.has_shards:
                 raise
             self.doubt = _reason(error)
 

@@ -52,7 +52,7 @@ class Survey:
             try:
                 self._passes[rows] = found = self._trials.shapes(rows, self._known)
             except Exception as error:
-                if is_out_of_memory(error) and self._trials.state.modules.sharded:
+                if is_out_of_memory(error) and self._trials.state.modules.has_shards:
                     raise
                 self.error = self.error or error.with_traceback(None)
                 return None

@@ -1,0 +1,44 @@
+"""The ranks as data parallelism sees them, when several hold the parts of one replica."""
+
+from functools import lru_cache
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from samestep.distributed.communicator import Communicator
+
+T = TypeVar("T")
+
+
+class Replicas(Communicator):
+    """`rank` numbers the replicas, and each one's first part answers for it.
+
+    So all parts take the same decisions. Tensors move between the ranks that hold the same part.
+    """
+
+    def __init__(self, job: Communicator, replicas: tuple[tuple[int, ...], ...]) -> None:
+        super().__init__(None, job.timeout)
+        self.job, self.size = job, len(replicas)
+        self.rank = next(n for n, ranks in enumerate(replicas) if job.rank in ranks)
+        self.parts = replicas
+        """The job's ranks that hold each replica."""
+        peers = [list(ranks) for ranks in zip(*replicas, strict=True)]
+        self.control, self.on_device = (
+            dist.new_subgroups_by_enumeration(peers, job.timeout, backend)[0]
+            for backend in ("gloo", None)
+        )
+
+    def exchange(self, tag: str, payload: T) -> list[T]:
+        return self.of_replicas(self.job.exchange(tag, payload))
+
+    def of_replicas(self, answers: list[T]) -> list[T]:
+        return [answers[ranks[0]] for ranks in self.parts]
+
+    def announce(self, error: BaseException) -> None:
+        self.job.announce(error)
+
+
+@lru_cache(maxsize=4)
+def replicas_of(job: Communicator, replicas: tuple[tuple[int, ...], ...]) -> Communicator:
+    """Every rank must call, with the ranks of each replica."""
+    return job if len(replicas) == job.size else Replicas(job, replicas)
