@@ -1,11 +1,17 @@
 """One checkpoint's files: a manifest, the state as JSON, and its tensors as safetensors."""
 
+import copy
 import hashlib
 import json
 import os
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
 
 from samestep.checkpoint import shards
 from samestep.checkpoint.tree import Decoder, Encoder
@@ -15,39 +21,78 @@ from samestep.errors import CheckpointError, raised_on_all_ranks
 FORMAT = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
+# NFS keeps what it has seen of a folder for up to a minute.
+SECONDS_FOR_SHARING = 60.0
 
 
 class Damaged(CheckpointError):
     """A checkpoint's files are not as they were written."""
 
 
-def write(
-    folder: Path, state: Mapping[str, Any], facts: Mapping[str, Any], comm: Communicator
-) -> None:
-    """Fill an empty folder; the manifest comes last. Every rank must call."""
-    encoder = Encoder()
-    tree = {name: encoder.encode(entry, name) for name, entry in state.items()}
-    comm.exchange(f"saving {folder.name}", None)
-    problem = None
+class Content(NamedTuple):
+    """What one rank writes of a checkpoint."""
+
+    tree: dict[str, Any]
+    facts: dict[str, Any]
+    pieces: dict[str, shards.Piece]
+
+    @classmethod
+    def of(
+        cls, state: Mapping[str, Any], facts: Mapping[str, Any], rank: int, home: torch.device
+    ) -> "Content":
+        encoder = Encoder(home)
+        tree = {name: encoder.encode(entry, name) for name, entry in state.items()}
+        return cls(tree, copy.deepcopy(dict(facts)), shards.own_pieces(encoder.tensors, rank))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.values.nbytes for piece in self.pieces.values())
+
+    def copied(self) -> "Content":
+        """On the host, and safe from what training does next."""
+        return self._replace(pieces={name: each.copied() for name, each in self.pieces.items()})
+
+
+def write(folder: Path, content: Content, comm: Communicator) -> None:
+    """Fill a new folder; the manifest comes last. Every rank must call.
+
+    Each rank names and hashes its own files, since a listing can lag behind other hosts.
+    """
+    own, problem = {}, None
     try:
-        shards.write(folder, encoder.tensors, comm)
+        folder.mkdir(exist_ok=True)
+        names = shards.write(folder, content.pieces, comm.rank)
+        if comm.rank == 0:
+            _write_json(folder / STATE, content.tree)
+            names.append(STATE)
+        sync_folder(folder)
+        own = {name: _fingerprint(folder / name) for name in names}
     except OSError as error:
         problem = str(error)
-    if problems := [each for each in comm.exchange("writing tensors", problem) if each]:
-        raise raised_on_all_ranks(OSError(problems[0]))
-
-    def write_state() -> list[str]:
-        _write_json(folder / STATE, tree)
-        return sorted(path.name for path in folder.iterdir())
-
-    names = comm.from_main("writing a checkpoint", write_state)
-    files = _fingerprints(folder, names, comm)
-    if missing := [name for name, found in files.items() if found is None]:
-        raise raised_on_all_ranks(OSError(f"not every rank can read {missing[0]}"))
+    parts, problems = zip(*comm.exchange("writing a checkpoint", (own, problem)), strict=True)
+    if any(problems):
+        raise raised_on_all_ranks(OSError(next(filter(None, problems))))
     if comm.rank == 0:
-        manifest = {"format": FORMAT, **facts, "files": files}
+        files = dict(sorted(pair for part in parts for pair in part.items()))
+        for name, found in files.items():
+            if not (found and is_visible(folder / name, found["bytes"])):
+                raise OSError(f"rank 0 does not find {name}, which a rank has written")
+        manifest = {"format": FORMAT, **content.facts, "files": files}
         _write_json(folder / MANIFEST, manifest | {"checksum": _checksum(manifest)})
         sync_folder(folder)
+
+
+def is_visible(path: Path, size: int = 0, *, waits: bool = True) -> bool:
+    """Whether a file that another rank wrote is here, once a network file system has had time."""
+    deadline = time.monotonic() + waits * SECONDS_FOR_SHARING
+    while True:
+        # Opening asks the server, where `stat` may answer from a cache.
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            if file.seek(0, os.SEEK_END) == size:
+                return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -84,10 +129,21 @@ def read_tree(folder: Path) -> dict[str, Any]:
     return tree
 
 
-def load(folder: Path, manifest: Mapping[str, Any], node: Any, like: Any) -> Any:
-    """A part of `read_tree`'s result as real state. A rank reads only its own shards."""
-    decoder = Decoder()
-    state = decoder.decode(node, like)
+def load(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    nodes: Mapping[str, Any],
+    like: Mapping[str, Any],
+    homes: Mapping[str, torch.device] = MappingProxyType({}),
+) -> dict[str, Any]:
+    """Parts of `read_tree`'s result as real state. A rank reads only its own shards.
+
+    The tensors of the parts that `homes` names go back to the devices where they lived.
+    """
+    decoder, state = Decoder(), {}
+    for name, node in nodes.items():
+        decoder.home = homes.get(name)
+        state[name] = decoder.decode(node, like[name])
     paths = [folder / name for name in manifest["files"] if name.endswith(".safetensors")]
     shards.read(paths, decoder.tensors)
     return state

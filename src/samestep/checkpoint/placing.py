@@ -194,8 +194,9 @@ def _is_like(current: Any, saved: Any) -> bool:
     return (
         any(isinstance(current, kind) and isinstance(saved, kind) for kind in (Tensor, np.ndarray))
         and (current.shape, current.dtype) == (saved.shape, saved.dtype)
-        and as_tensor(current) is not None
-        and as_tensor(saved) is not None
+        and (own := as_tensor(current)) is not None
+        and (other := as_tensor(saved)) is not None
+        and own.device == other.device
     )
 
 

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samestep.checkpoint.compat import shard_offsets
-from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import is_sharded, local
 
 _PLACES = "DCP_SHARDING_INFO"
@@ -24,13 +23,28 @@ _KNOWN_BYTES = (torch.bool, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 _LEAST_FILE_BYTES = 4 << 20
 
 
-def write(folder: Path, tensors: Mapping[str, Tensor], comm: Communicator) -> None:
-    """Write this rank's part. A file is ended once it needs as many copied bytes as one tensor."""
-    own = {name: tensor for name, tensor in tensors.items() if _is_writer(tensor, comm.rank)}
-    groups = list(_groups({name: local(tensor) for name, tensor in own.items()}))
+class Piece(NamedTuple):
+    """A rank's part of a tensor."""
+
+    values: Tensor
+    offsets: list[int]
+
+    def copied(self) -> "Piece":
+        return self._replace(values=_on_host(self.values, copy=True))
+
+
+def own_pieces(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Piece]:
+    """Those that this rank is to write."""
+    return {n: Piece(local(t), _offsets(t)) for n, t in tensors.items() if _is_writer(t, rank)}
+
+
+def write(folder: Path, pieces: Mapping[str, Piece], rank: int) -> list[str]:
+    """Returns the files' names. A file ends once it needs as many copied bytes as one tensor."""
+    groups, names = list(_groups({name: piece.values for name, piece in pieces.items()})), []
     for number, group in enumerate(groups, 1):
-        file = f"shard-{comm.rank + 1:05d}-model-{number:05d}-of-{len(groups):05d}.safetensors"
-        _write_file(folder / file, {name: own[name] for name in group}, group)
+        names.append(f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(groups):05d}.safetensors")
+        _write_file(folder / names[-1], {name: pieces[name] for name in group}, group)
+    return names
 
 
 def read(paths: Iterable[Path], tensors: Mapping[str, Tensor]) -> None:
@@ -57,6 +71,9 @@ def _is_writer(tensor: Any, rank: int) -> bool:
         return False
     if not is_sharded(tensor):
         return rank == 0
+    # Under tensor parallelism alone, each replica has a mesh of its own.
+    if 0 not in tensor.device_mesh.mesh:
+        return False
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
     return not any(placement.is_replicate() and index for placement, index in places)
 
@@ -87,14 +104,9 @@ def _groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, bool]]:
         yield group
 
 
-def _write_file(path: Path, tensors: Mapping[str, Tensor], copies: Mapping[str, bool]) -> None:
-    stored = {
-        name: _as_stored(
-            local(tensor).to("cpu", memory_format=torch.contiguous_format, copy=copies[name])
-        )
-        for name, tensor in tensors.items()
-    }
-    places = {name: {"saved_offsets": _offsets(tensor)} for name, tensor in tensors.items()}
+def _write_file(path: Path, pieces: Mapping[str, Piece], copies: Mapping[str, bool]) -> None:
+    stored = {n: _as_stored(_on_host(piece.values, copy=copies[n])) for n, piece in pieces.items()}
+    places = {name: {"saved_offsets": piece.offsets} for name, piece in pieces.items()}
     try:
         save_file(stored, path, {_PLACES: json.dumps(places), "DCP_VERSION": "1.0", "format": "pt"})
     except SafetensorError as error:
@@ -102,6 +114,10 @@ def _write_file(path: Path, tensors: Mapping[str, Tensor], copies: Mapping[str, 
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read.
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def _on_host(tensor: Tensor, *, copy: bool) -> Tensor:
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=copy)
 
 
 def _as_stored(tensor: Tensor) -> Tensor:

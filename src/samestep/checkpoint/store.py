@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+import uuid
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +51,8 @@ def is_checkpoint(folder: Path) -> bool:
 class CheckpointStore:
     def __init__(self, directory: Path, comm: Communicator) -> None:
         self.folder = directory / "checkpoints"
+        self._latest = directory / ".latest"
+        """Names the last checkpoint, which another host's listing may not show yet."""
         self._comm = comm
         self._damaged: set[str] = set()
 
@@ -57,6 +60,8 @@ class CheckpointStore:
         """The checkpoints, newest first."""
         folders = self.folder.iterdir() if self.folder.is_dir() else []
         names = {path.name.removesuffix(_REPLACED).removeprefix(".") for path in folders}
+        with suppress(FileNotFoundError):
+            names.update(filter(_NAME.fullmatch, [self._latest.read_text("utf-8", "replace")]))
         found = [n for n in names if _SET_ASIDE not in n and is_checkpoint(self.locate(n))]
         return sorted(found, key=self._age, reverse=True)
 
@@ -85,15 +90,14 @@ class CheckpointStore:
             )
         return None
 
-    def save(self, name: str, state: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    def save(self, name: str, content: files.Content, comm: Communicator) -> None:
         """Every rank must call."""
-        partial = self._hidden(name, _PARTIAL)
+        # No name is used twice, so no host can remember an earlier folder under it.
+        partial = self._hidden(f"{name}-{comm.exchange(name, uuid.uuid4().hex)[0]}", _PARTIAL)
         try:
-            if self._comm.rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir(parents=True)
-            files.write(partial, state, facts, self._comm)
-            self._comm.from_main(f"publishing {name}", lambda: self._publish(partial, name))
+            self.folder.mkdir(exist_ok=True)
+            files.write(partial, content, comm)
+            comm.from_main(f"publishing {name}", lambda: self._publish(partial, name))
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             failure = CheckpointError(
@@ -114,28 +118,40 @@ class CheckpointStore:
             and self._step_if_ours(name) == int(match[1])
         ]
         for name in ours[keep:]:
-            shutil.rmtree((self.folder / name).rename(self._hidden(name, _PARTIAL)))
+            self._delete(self.folder / name)
 
     def tidy(self) -> None:
         """Clear away what a kill left behind. For rank 0, with the directory locked."""
-        for replaced in self.folder.glob(f".*{_REPLACED}"):
+        for replaced in filter(Path.exists, self.folder.glob(f".*{_REPLACED}")):
             folder = self.folder / replaced.name[1:].removesuffix(_REPLACED)
-            replaced.rename(self._hidden(replaced.name, _PARTIAL) if folder.exists() else folder)
+            if folder.exists():
+                self._delete(replaced)
+            else:
+                replaced.rename(folder)
         for partial in self.folder.glob(f".*{_PARTIAL}"):
-            shutil.rmtree(partial)
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _delete(self, folder: Path) -> None:
+        """Renamed first, so that half of it is never taken for a checkpoint."""
+        doomed = folder.rename(self._hidden(uuid.uuid4().hex, _PARTIAL))
+        shutil.rmtree(doomed, ignore_errors=True)
 
     def _publish(self, partial: Path, name: str) -> None:
-        folder = self.folder / name
-        if self._step_if_ours(name) is not None:
-            folder.rename(self._hidden(name, _REPLACED))
+        folder, replaced = self.folder / name, self._hidden(name, _REPLACED)
+        if self._step_if_ours(name) is not None and folder.exists():
+            if replaced.exists():
+                self._delete(replaced)
+            folder.rename(replaced)
         elif folder.exists() or folder.is_symlink():
             spares = (self.folder / f"{name}{_SET_ASIDE}{number}" for number in count(1))
             spare = folder.rename(next(path for path in spares if not path.exists()))
             warn(f"{folder} was in the way of a new checkpoint, and is now {spare.name}.")
         partial.rename(folder)
         files.sync_folder(self.folder)
+        self._latest.write_text(name, "utf-8")
         self._damaged.discard(name)
-        self.tidy()
+        if replaced.exists():
+            self._delete(replaced)
 
     def _step_if_ours(self, name: str) -> int | None:
         folder = self.locate(name)

@@ -15,12 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.devices import accelerator
 from samestep.distributed.tensors import is_sharded, local
 from samestep.errors import CheckpointError
 
 _MAPPINGS: dict[str, type] = {"$counter": Counter, "$ordered": OrderedDict, "$dict": dict}
 _SEQUENCES: dict[str, type] = {"$size": torch.Size, "$tuple": tuple, "$set": set}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, set, dict, Counter)}
+_HOME = "home"
 _UNCOPYABLE = {torch.bits16} | {
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in range(1, 8)
 }
@@ -53,7 +55,9 @@ def _unstorable(tensor: Tensor) -> str | None:
 
 
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, home: torch.device | None = None) -> None:
+        """`home` is the rank's own device, which a resume may have to replace by another."""
+        self._home = home
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[Any, str] = {}
 
@@ -126,14 +130,19 @@ class Encoder:
                 path += "'"
             self._names[identity], self.tensors[path] = path, tensor
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return {"$tensor": self._names[identity], "dtype": dtype, "shape": list(tensor.shape)}
+        node = {"$tensor": self._names[identity], "dtype": dtype, "shape": list(tensor.shape)}
+        if not tensor.is_cpu:
+            node["device"] = _HOME if tensor.device == self._home else str(tensor.device)
+        return node
 
 
 class Decoder:
     """Builds the state around empty tensors, which the caller then fills through `tensors`."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: torch.device | None = None) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.home = home
+        """The rank's own device. With None, the devices that were recorded are ignored."""
 
     def decode(self, node: Any, like: Any = None) -> Any:
         """`like` is state of the same shape, whose tensors show the device and the sharding."""
@@ -153,7 +162,7 @@ class Decoder:
             return _SEQUENCES[tag](self.decode(content, like))
         match tag:
             case "$tensor":
-                return self._tensor(content, dtype_named(node["dtype"]), node["shape"], like)
+                return self._tensor(node, like)
             case "$array":
                 return self.decode(content).numpy()
             case "$sparse":
@@ -178,13 +187,20 @@ class Decoder:
                 return Path(content)
         raise CheckpointError(f"The checkpoint holds an entry of the unknown kind {tag}.")
 
-    def _tensor(self, name: str, dtype: torch.dtype, shape: list[int], like: Any) -> Tensor:
+    def _tensor(self, node: dict[str, Any], like: Any) -> Tensor:
+        name, dtype, shape = node["$tensor"], dtype_named(node["dtype"]), node["shape"]
         if name not in self.tensors:
+            device = None if is_sharded(like) else self._device(node.get("device"))
             if isinstance(like, Tensor) and list(like.shape) == shape:
-                self.tensors[name] = torch.empty_like(like.detach(), dtype=dtype)
+                self.tensors[name] = torch.empty_like(like.detach(), dtype=dtype, device=device)
             else:
-                self.tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+                self.tensors[name] = torch.empty(shape, dtype=dtype, device=device or "cpu")
         return self.tensors[name]
+
+    def _device(self, recorded: str | None) -> torch.device | None:
+        if recorded is None or self.home is None:
+            return None
+        return torch.device(recorded) if accelerator.exists(recorded) else self.home
 
 
 def _child(like: Any, name: Any) -> Any:
@@ -203,7 +219,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 def copied(state: Any) -> Any:
     """A copy of `state`, as a save and a load would give it."""
-    encoder, decoder = Encoder(), Decoder()
+    encoder, decoder = Encoder(), Decoder(torch.device("cpu"))
     copy = decoder.decode(encoder.encode(state, ""), state)
     for name, tensor in decoder.tensors.items():
         tensor.copy_(encoder.tensors[name])

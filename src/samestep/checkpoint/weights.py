@@ -94,7 +94,7 @@ def load_weights(
         kinds = {name: entry["kind"] for name, entry in manifest["state"].items()}
         key = _entry(kinds, key, path)
         node = _weights_in(files.read_tree(path)[key], kinds[key], model)
-        saved = files.load(path, manifest, node, shards_of(model))
+        saved = files.load(path, manifest, {key: node}, {key: shards_of(model)})[key]
     differences = module_differences(model, saved, dtypes=False)
     if differences := differences or tied_differences([(model, saved)]):
         raise CheckpointError(

@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 @dataclass(frozen=True)
 class Workers:
-    """A rank's loader processes, with the DataLoader's settings for them. False if there are none."""
+    """A rank's loader processes, with the DataLoader's settings. False if there are none."""
 
     number: int = 0
     prefetch_factor: int | None = None

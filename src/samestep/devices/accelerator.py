@@ -28,6 +28,17 @@ def current(kind: torch.device) -> torch.device:
     return torch.device(kind.type, torch.accelerator.current_device_index())
 
 
+def exists(name: str) -> bool:
+    """Whether this machine has a device such as `cuda:1`."""
+    kind, _, index = name.partition(":")
+    found = available()
+    return (
+        found is not None
+        and found.type == kind
+        and int(index or 0) < module_of(found).device_count()
+    )
+
+
 def has_streams(device: torch.device) -> bool:
     """Such a device copies from pinned memory while it computes."""
     return device.type != "cpu" and hasattr(module_of(device), "Stream")

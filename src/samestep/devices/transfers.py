@@ -1,4 +1,4 @@
-"""Copies between the host and a device. Each read makes the host wait, so reads are put together."""
+"""Copies between the host and a device. A read makes the host wait, so reads go together."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

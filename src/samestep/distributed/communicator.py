@@ -61,6 +61,7 @@ class Communicator:
         self.device = torch.device("cpu")
         """Tensors that are on it arrive on it. All others arrive on the CPU."""
         self.early_sums = EarlySums(timeout)
+        self._apart: Communicator | None = None
         self.rank = 0 if control is None else control.rank()
         self.size = 1 if control is None else control.size()
         self.own_signal = 0
@@ -80,7 +81,10 @@ class Communicator:
         """The same ranks over a group of their own, for another thread. Every rank must call."""
         if self.control is None:
             return Communicator()
-        return Communicator(dist.new_group(backend="gloo", timeout=self.timeout), self.timeout)
+        if self._apart is None:
+            group = dist.new_group(backend="gloo", timeout=self.timeout)
+            self._apart = Communicator(group, self.timeout)
+        return self._apart
 
     def link_host(self) -> None:
         """Use the quicker ways of one host, if the ranks are on one. Every rank must call."""

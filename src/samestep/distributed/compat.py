@@ -40,8 +40,6 @@ def chosen_timeout() -> timedelta | None:
     for device in world._device_types:
         backend = world._get_backend(device)
         if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
-            is_nccls = (
-                backend.name() == "nccl" and timeout == constants.default_pg_nccl_timeout
-            )
+            is_nccls = backend.name() == "nccl" and timeout == constants.default_pg_nccl_timeout
             return None if is_nccls else timedelta(seconds=timeout.total_seconds())
     return None

@@ -2,9 +2,9 @@
 
 The ranks agree on a schedule in one step and follow it in the next: each sends every scheduled
 bucket, with zeros for what it lacks, and the exchange that ends the pass says whether the sums
-count. A bucket leaves when the parameter that was its last in an earlier pass has its gradient. That
-is only a guess, so it is sent again if anything is added later. What a bucket holds follows from the
-shapes alone, so no bit depends on the schedule.
+count. A bucket leaves when the parameter that was its last in an earlier pass has its gradient.
+That is only a guess, so it is sent again if anything is added later. What a bucket holds follows
+from the shapes alone, so no bit depends on the schedule.
 """
 
 from collections import Counter

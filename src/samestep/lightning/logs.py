@@ -227,7 +227,7 @@ class Tally:
                 if size is not None and not is_loss:
                     entry.rows.add(rows)
                 if count != rows and not is_loss:
-                    entry.doubt = entry.doubt or log_warnings.about_weight(name, size, rows)
+                    entry.doubt = entry.doubt or log_warnings.about_weight(name, given, rows)
             for name in batch.mean_metrics if count != rows else ():
                 if "loss" not in name.lower():
                     self._notify(

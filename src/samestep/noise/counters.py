@@ -21,11 +21,14 @@ def _signed(value: int) -> int:
 
 _FIRST, _SECOND = _signed(0xBF58476D1CE4E5B9), _signed(0x94D049BB133111EB)
 _MASK_MULTIPLIER = 0x7FEB352D
+# Not numbers, which a back end written in Python cannot pass on to a bitwise operator.
+with torch.inference_mode(False):
+    _LOW_BITS = torch.tensor([(1 << n) - 1 for n in range(64)], device="cpu").unbind()
 
 
 def _shifted(bits: Tensor, places: int) -> Tensor:
     """torch shifts signed integers only."""
-    return (bits >> places).bitwise_and_((1 << 64 - places) - 1)
+    return (bits >> places).bitwise_and_(_LOW_BITS[64 - places])
 
 
 def mix(bits: Tensor) -> Tensor:
@@ -97,7 +100,7 @@ class Draw(NamedTuple):
         if self.is_off or probability == 1:
             return torch.ones(self.shape, dtype=torch.int32, device=self.grid.lines.device)
         halves = mix(self.grid.lines + _signed(self.key)).view(torch.int32)
-        hashed = ((halves[..., :1] | 1) * self.grid.columns).add_(halves[..., 1:])
+        hashed = ((halves[..., :1] | _LOW_BITS[1]) * self.grid.columns).add_(halves[..., 1:])
         hashed.bitwise_xor_(hashed >> 16).mul_(_MASK_MULTIPLIER)
         return hashed.lt_(int(probability * 2**32) - 2**31).view(self.shape)
 

@@ -142,8 +142,8 @@ def _uniform(draw: Draw, given: Given) -> Tensor:
         values = draw.uniform(dtype, stream)
         if (low, high) == (0, 1):
             return values
-        values = (values.to(working_type(dtype)) * (high - low) + low).to(dtype)
-        return values.masked_fill_(values >= high, low)  # Rounding may reach the open end.
+        moved: Tensor = (values.to(working_type(dtype)) * (high - low) + low).to(dtype)
+        return moved.masked_fill_(moved >= high, low)  # Rounding may reach the open end.
 
     return _real_or_complex(make, given["self"].dtype)
 

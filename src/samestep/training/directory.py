@@ -1,16 +1,16 @@
 """A run's directory: its lock, what goes into a checkpoint, and whether one can be continued."""
 
-import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
+import torch
 
 from samestep import arguments
-from samestep.checkpoint import files, pending
+from samestep.checkpoint import files, lock, pending
+from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.sharing import Borrowed
 from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
 from samestep.checkpoint.structure import tied_differences
@@ -18,16 +18,13 @@ from samestep.checkpoint.tree import Encoder, copied
 from samestep.checkpoint.weights import bullet_list
 from samestep.data.feed import Feed
 from samestep.data.plan import StepSamples, comparable, digest, membership
+from samestep.devices import accelerator
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.training.beginning import Beginning
+from samestep.training.entries import ModuleEntry
 from samestep.training.state import State
 from samestep.training.step import StepRecord
-
-# After a restart, the processes of the attempt before may still be ending.
-_SECONDS_FOR_LOCK = 3.0
-# Network file systems show another machine's files late.
-_SECONDS_FOR_SHARING = 60.0
 
 
 class Position(NamedTuple):
@@ -63,22 +60,26 @@ class RunDirectory:
             self._state.refuse_partial_metrics()
         self._beginning = Beginning(self._state.entries, self.path)
         self._borrowed = Borrowed(self._state.dicts())
+        self._comm.exchange("taking the directory", None)
+        self.saver = Saver(self._store, self._comm, self._keep)
         with ExitStack() as stack:
             if self._comm.rank == 0:
                 self._lock(stack)
             self._require_shared()
-            yield
+            try:
+                yield
+            except BaseException as error:
+                try:
+                    self.saver.wait()
+                except CheckpointError as failure:
+                    error.add_note(f"The last save failed too: {failure}")
+                raise
 
     def _lock(self, stack: ExitStack) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(self.path / ".lock", timeout=_SECONDS_FOR_LOCK))
+            self.saver.require_lock = stack.enter_context(lock.locked(self.path))
             self._store.tidy()
-        except Timeout:
-            raise CheckpointError(
-                f"Another run is using {self.path}, and the two would overwrite each other. "
-                "Stop it first, or give this run another `directory`."
-            ) from None
         except OSError as error:
             raise CheckpointError(
                 f"The run cannot write to {self.path}: {error}. Nothing in it was changed. Mend "
@@ -91,11 +92,8 @@ class RunDirectory:
             return
         paths = self._comm.exchange("opening the directory", self.path)
         name = self._comm.from_main("marking the directory", self._leave_mark)
-        is_local = self._comm.memory is not None
-        deadline = time.monotonic() + (0 if is_local else _SECONDS_FOR_SHARING)
-        while not (self.path / name).exists() and time.monotonic() < deadline:
-            time.sleep(0.2)
-        sees = self._comm.exchange("finding the mark", (self.path / name).exists())
+        is_seen = files.is_visible(self.path / name, waits=self._comm.memory is None)
+        sees = self._comm.exchange("finding the mark", is_seen)
         if self._comm.rank == 0:
             (self.path / name).unlink()
         if not all(sees):
@@ -127,7 +125,11 @@ class RunDirectory:
         for name, entry in entries.items():
             entry.prepare(facts[name], tree[name])
         templates = {name: entry.template() for name, entry in entries.items()}
-        saved = files.load(folder, manifest, tree, templates)
+        # A module and an optimizer put their own tensors in place, and need no second copy there.
+        loose = [
+            n for n, e in entries.items() if not (isinstance(e, ModuleEntry) or e.optimizers())
+        ]
+        saved = files.load(folder, manifest, tree, templates, dict.fromkeys(loose, self._home))
         found = self._plan_differences(manifest)
         for name, entry in entries.items():
             lines = entry.differences(facts[name], saved[name])
@@ -174,7 +176,13 @@ class RunDirectory:
             Encoder().encode(entry, name)
 
     def save(
-        self, step: int, names: Iterable[str | None], audits: Mapping[str, str], *, for_good: bool
+        self,
+        step: int,
+        names: Iterable[str | None],
+        audits: Mapping[str, str],
+        *,
+        for_good: bool,
+        waits: bool,
     ) -> None:
         """Every rank must call. `for_good` marks a run that no longer plan is to continue."""
         state = self._state.dump()
@@ -189,13 +197,23 @@ class RunDirectory:
             "audit": dict(audits),
         }
         # Named ones first: a resume from the numbered one would never write them.
-        for name in sorted(names, key=lambda name: name is None):
-            self._store.save(name or numbered(step), state, facts)
-        if self._keep and self._comm.rank == 0:
-            self._store.prune(self._keep, step)
+        in_order = [name or numbered(step) for name in sorted(names, key=lambda n: n is None)]
+        self.saver.save(in_order, state, facts, self._home, waits=waits)
+
+    @property
+    def _home(self) -> torch.device:
+        """This rank's device."""
+        if (
+            self._state.parameters()
+            or not accelerator.in_use()
+            or not (kind := accelerator.available())
+        ):
+            return self._feed.device
+        return accelerator.current(kind)
 
     def unwritten(self, step: StepRecord | None, name: str | None) -> pending.Pending | None:
         """The checkpoint of that name, or the newest, if the open step has asked for it."""
+        self.saver.wait()  # Its files may be wanted.
         if step is None:
             return None
         asked = {each or numbered(step.number): at for each, at in step.saves.items()}

@@ -142,6 +142,11 @@ class Run:
                 dataset, fn, micro_batch, micro_tokens, lengths, collate, label
             )
 
+    def wait_for_save(self) -> None:
+        """Return once the checkpoints of earlier steps are in place. Any rank may call alone."""
+        if self._directory and self._resources is not None:
+            self._directory.saver.wait()
+
     def __enter__(self) -> Self:
         if self._was_entered:
             raise InputError("A `Run` can be entered once. Make a new one to go on.")
@@ -183,6 +188,7 @@ class Run:
             with self._resources, self._comm.together():
                 step = self._open_step
                 self._end_step()
+                self.wait_for_save()
                 self._comm.exchange("the end of the run", None)
                 self._stop_if_asked(step)
         finally:
@@ -242,6 +248,8 @@ class Run:
         self._finished_steps, self._is_finished = number, step.is_last or step.finishes
         if self._comm.rank == 0:
             self._outputs.report(step)
+        if self._directory:
+            self._directory.saver.raise_failure()
         if saves:
             self._save(saves, step)
         elif self._directory and number == self._first_step:
@@ -260,13 +268,20 @@ class Run:
                 )
         self._outputs.flush()
         for_good = step is not None and step.finishes
-        self._directory.save(self._finished_steps, names, self._updates.audits, for_good=for_good)
+        # With no step to follow, a copy would gain nothing.
+        waits = (
+            self._is_finished or bool(self._comm.agreed_signal) or not step or bool(step.at_break)
+        )
+        self._directory.save(
+            self._finished_steps, names, self._updates.audits, for_good=for_good, waits=waits
+        )
         self._saved_step = self._finished_steps
 
     def _stop_if_asked(self, step: StepRecord | None) -> None:
         if number := self._comm.agreed_signal:
             if self._saved_step < self._finished_steps:
                 self._save([None], step)
+            self.wait_for_save()
             if self._comm.rank == 0:
                 say(f"stopped and saved at step {self._finished_steps}; run again to go on")
             signals.stop(number)

@@ -108,9 +108,10 @@ class Step:
         self._record.row |= row
 
     def save(self, name: str | None = None) -> None:
-        """Write a checkpoint when this step ends. Call it on every rank.
+        """Take a checkpoint when this step ends. Call it on every rank.
 
-        A named checkpoint replaces the one before it of that name, and is exempt from `keep`.
+        It is written in the background. A named one replaces the one before it of that name, and
+        is exempt from `keep`.
         """
         self._require_open()
         if self._versions is None:

@@ -166,8 +166,8 @@ def _has_own_rule(probe: Probe, modules: Modules, rows: Rows) -> bool:
             layer.running_mean.add_(shift)
             layer.running_var.add_(shift)
         chain = Chain(modules)
-        start, measured = chain.read(), probe.run(rows, Trial())
-        end = chain.read()
+        measured = probe.run(rows, Trial())
+        start, end = chain.read_now()
         pairs = zip(tracking_layers(modules), start.calls, end.calls, strict=True)
         moved = [layer for layer, before, after in pairs if before != after]
         return measured, end.values, chain.kept(end) * start.values, moved

@@ -40,6 +40,13 @@ class Chain:
 
         reader.add([*self._before, *self._copy()], arrive)
 
+    def read_now(self) -> tuple[Reading, Reading]:
+        """The statistics when it was made, and now."""
+        ends: list[Reading] = []
+        self.read(reader := Reader(), ends.append)
+        reader.read()
+        return self._start, ends[0]
+
     def kept(self, end: Reading) -> NDArray[np.float64]:
         """For each value, the share of the start that is left in it."""
         before = self._start.calls
