@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samestep.checkpoint.compat import shard_offsets
-from samestep.distributed.tensors import is_sharded, local
+from samestep.distributed.tensors import is_sharded, local, ranks_of
 
 _PLACES = "DCP_SHARDING_INFO"
 # The other types of one byte are stored as plain bytes.
@@ -71,8 +71,8 @@ def _is_writer(tensor: Any, rank: int) -> bool:
         return False
     if not is_sharded(tensor):
         return rank == 0
-    # Under tensor parallelism alone, each replica has a mesh of its own.
-    if 0 not in tensor.device_mesh.mesh:
+    # Where its mesh is one of several, the others hold copies.
+    if 0 not in ranks_of(tensor.device_mesh):
         return False
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
     return not any(placement.is_replicate() and index for placement, index in places)

@@ -57,6 +57,8 @@ class Communicator:
         """The group for an accelerator's tensors; None is the default one."""
         self.job = self
         """All processes, where these are only one of each replica of a split model."""
+        self.peers: frozenset[int] = frozenset()
+        """In that case, the job's ranks that hold the same part as this one."""
         self.timeout = timeout
         self.device = torch.device("cpu")
         """Tensors that are on it arrive on it. All others arrive on the CPU."""

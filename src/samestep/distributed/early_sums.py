@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+DESCRIPTION = "samestep gradients"
+
 
 class Started(NamedTuple):
     group: tuple[str, str]
@@ -30,7 +32,8 @@ class EarlySums:
         """The first call for a name makes it, so every rank must make that call."""
         if (key := _key(name, device)) not in self._groups:
             backend = "gloo" if device.type == "cpu" else None
-            self._groups[key] = dist.new_group(backend=backend, timeout=self._timeout), device
+            group = dist.new_group(backend=backend, timeout=self._timeout, group_desc=DESCRIPTION)
+            self._groups[key] = group, device
         return self._groups[key][0]
 
     def start(self, name: str, flat: Tensor) -> Any:

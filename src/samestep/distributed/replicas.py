@@ -23,6 +23,9 @@ class Replicas(Communicator):
         self.parts = replicas
         """The job's ranks that hold each replica."""
         peers = [list(ranks) for ranks in zip(*replicas, strict=True)]
+        self.peers = next(frozenset(ranks) for ranks in peers if job.rank in ranks)
+        self.within = dist.new_subgroups_by_enumeration(list(map(list, replicas)), job.timeout)[0]
+        """The parts of this replica."""
         self.control, self.on_device = (
             dist.new_subgroups_by_enumeration(peers, job.timeout, backend)[0]
             for backend in ("gloo", None)

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from itertools import compress
 from typing import Any
 
@@ -27,9 +27,14 @@ def is_sharded(tensor: Any) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def spans_job(comm: Communicator, tensor: Any) -> bool:
+def spans_replicas(comm: Communicator, tensor: Any) -> bool:
     """Whether it is sharded over all replicas, so that FSDP averages its gradient over them."""
-    return is_sharded(tensor) and bool(tensor.device_mesh.size() == comm.job.size)
+    return is_sharded(tensor) and comm.peers <= ranks_of(tensor.device_mesh)
+
+
+@lru_cache(maxsize=16)
+def ranks_of(mesh: Any) -> frozenset[int]:
+    return frozenset(mesh.mesh.flatten().tolist())
 
 
 def distinct_shards(sharded: Any) -> int:

@@ -103,7 +103,8 @@ class Overlap:
         with ExitStack() as undo:
 
             def hook(index: int, call: Any) -> None:
-                undo.enter_context(self._trained[index].register_post_accumulate_grad_hook(call))
+                if (parameter := self._trained[index]).requires_grad:  # The loss may freeze it.
+                    undo.enter_context(parameter.register_post_accumulate_grad_hook(call))
 
             if self._schedule.watches or not self._fits:
                 for index in range(len(self._trained)):

@@ -16,7 +16,7 @@ from samestep.distributed.tensors import (
     flatten,
     is_sharded,
     local,
-    spans_job,
+    spans_replicas,
     take_gradients,
 )
 from samestep.engine.overlap import Overlap, Schedule, Sent
@@ -97,7 +97,7 @@ class PlainSum:
         """`take`, for a gradient that every rank computed alike and that must count once."""
         separate_gradients(self._parameters)
         for parameter in self._parameters:
-            if spans_job(self._comm, parameter.grad):
+            if spans_replicas(self._comm, parameter.grad):
                 local(parameter.grad).div_(self._comm.size)
             elif self._comm.rank:
                 parameter.grad = None
@@ -166,7 +166,7 @@ class PlainSum:
             if parameter.grad.placements != parameter.placements:
                 # Tensor parallelism leaves partial sums for the optimizer to add up.
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-            if spans_job(self._comm, parameter):
+            if spans_replicas(self._comm, parameter):
                 local(parameter.grad).mul_(self._comm.size)
             else:
                 own.append(local(parameter.grad))

@@ -112,7 +112,7 @@ class StepEngine:
         self._schedule = Schedule(settings.name)
         self._proven_calls: set[Call] | None = None
         self.steps = 0
-        """How many gradients it has begun."""
+        """How many gradients it has made, with the one in hand."""
 
     def gradient(
         self,
@@ -210,6 +210,7 @@ class StepEngine:
                 ) as start:
                     yield start
         except BaseException:
+            self.steps -= 1  # A rank that failed earlier has not counted it.
             job.clear_gradients()
             if start is not None:
                 start.restore()

@@ -163,6 +163,10 @@ def restore_tensor(tensor: Tensor, saved: Tensor) -> None:
     # Only if needed: a constant may be expanded, or be part of a graph that is still to be used.
     if tensor.shape != saved.shape:
         tensor.data = saved.clone()
+    elif not tensor.is_cpu and tensor.is_contiguous():
+        # Comparing would wait for the device. A write through `.data` disturbs no graph.
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(saved)
     elif not is_equal(tensor, saved):
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(saved)

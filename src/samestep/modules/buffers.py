@@ -118,4 +118,5 @@ def _restore(slots: list[Slot]) -> None:
             slot.module._buffers[slot.name] = slot.tensor
             if slot.tensor.shape != slot.saved.shape:
                 slot.tensor.resize_(slot.saved.shape)
-        torch._foreach_copy_([slot.tensor for slot in slots], [slot.saved for slot in slots])
+        # Through `.data`, so that a buffer which nothing else wrote to keeps its mark.
+        torch._foreach_copy_([slot.tensor.data for slot in slots], [slot.saved for slot in slots])

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.distributed import distributed_c10d
 
+from samestep.distributed.early_sums import DESCRIPTION
 from samestep.errors import InputError, users_line
 
 _QUERIES = ("get_", "_set_")
@@ -32,7 +33,8 @@ class NoCollectives:
     def _refuse(self, group: Any) -> bool:
         frame: Any = sys._getframe(1)
         name = frame.f_code.co_name
-        if name.startswith(_QUERIES) or threading.get_ident() != self._thread:
+        is_ours = getattr(group, "group_desc", None) == DESCRIPTION
+        if is_ours or name.startswith(_QUERIES) or threading.get_ident() != self._thread:
             return self._original(group)
         while (home := frame.f_globals.get("__name__", "")).startswith(("torch.", "typing_ext")):
             if home.startswith(_WRAPPERS):

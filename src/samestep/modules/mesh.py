@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from samestep.distributed.communicator import Communicator
-from samestep.distributed.replicas import replicas_of
-from samestep.distributed.tensors import broadcast, is_sharded, local, spans_job
+from samestep.distributed.replicas import Replicas, replicas_of
+from samestep.distributed.tensors import broadcast, is_sharded, local, ranks_of, spans_replicas
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.modules.wrappers import Modules, fsdp_groups
 
@@ -25,7 +25,7 @@ def data_parallel(job: Communicator, modules: Modules, mesh: Any = None) -> Comm
         return job
     found = set(_parts_named(mesh)) if mesh is not None else set()
     over_replicas = {
-        _ranks(group.mesh_info.mesh) for module in modules.sharded for group in fsdp_groups(module)
+        ranks_of(group.mesh_info.mesh) for module in modules.sharded for group in fsdp_groups(module)
     }
     shards: list[Any] = list(filter(is_sharded, modules.parameters()))
     for own in {each.device_mesh for each in shards}:
@@ -58,20 +58,21 @@ def data_parallel(job: Communicator, modules: Modules, mesh: Any = None) -> Comm
 def copy_first_replica(comm: Communicator, parameters: list[Any]) -> None:
     """Give all ranks rank 0's parameters, or its replica's. Every rank must call."""
     broadcast(comm.job, [each for each in parameters if not is_sharded(each)], 0)
-    by_group: dict[Any, list[Any]] = {}
-    for each in filter(is_sharded, parameters):
-        for axis, placement in enumerate(each.placements):
-            if placement.is_replicate():
-                by_group.setdefault((each.device_mesh, axis), []).append(local(each))
-    for (mesh, axis), shards in by_group.items():
-        # Offloaded shards are on the CPU, where the mesh's group may not reach.
-        moved = [shard.to(mesh.device_type) for shard in shards]
-        broadcast(comm, moved, 0, mesh.get_group(axis))
-        for shard, copy in zip(shards, moved, strict=True):
+    shards = list(filter(is_sharded, parameters))
+    copies: dict[tuple[Any, str], list[Any]] = {}
+    for each in shards:
+        mesh = each.device_mesh
+        groups = [mesh.get_group(n) for n, at in enumerate(each.placements) if at.is_replicate()]
+        if isinstance(comm, Replicas) and not ranks_of(mesh).issuperset(comm.parts[comm.rank]):
+            groups.append(comm.within)
+        for group in groups:
+            copies.setdefault((group, mesh.device_type), []).append(local(each))
+    for (group, device), own in copies.items():
+        # Offloaded shards are on the CPU, which the mesh's group may not reach.
+        broadcast(comm, moved := [shard.to(device) for shard in own], 0, group)
+        for shard, copy in zip(own, moved, strict=True):
             shard.copy_(copy)
-    if comm.size > 1:
-        own = [local(each) for each in parameters if is_sharded(each) and not spans_job(comm, each)]
-        broadcast(comm, own, 0)
+    broadcast(comm, [local(each) for each in shards if not spans_replicas(comm, each)], 0)
 
 
 def _parts_named(mesh: Any) -> list[tuple[int, ...]]:
@@ -94,15 +95,11 @@ def _refuse_other_kinds(mesh: Any) -> None:
                 )
 
 
-def _ranks(mesh: Any) -> tuple[int, ...]:
-    return tuple(mesh.mesh.flatten().tolist())
-
-
 def _slice(mesh: Any, axes: list[int]) -> tuple[int, ...]:
     """The ranks that differ from this one only along those axes."""
     place = [slice(None) if n in axes else at for n, at in enumerate(mesh.get_coordinate())]
     return tuple(mesh.mesh[tuple(place)].flatten().tolist())
 
 
-def _is_within(mesh: Any, axis: int, ranks: tuple[int, ...]) -> bool:
-    return set(_slice(mesh, [axis])) <= set(ranks)
+def _is_within(mesh: Any, axis: int, ranks: frozenset[int]) -> bool:
+    return set(_slice(mesh, [axis])) <= ranks
