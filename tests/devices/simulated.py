@@ -144,7 +144,9 @@ def _lower(value):
 
 def _note_wait():
     frames = traceback.extract_stack()
-    line = next(f for f in reversed(frames) if f.filename != __file__ and "/torch/" not in f.filename)
+    line = next(
+        f for f in reversed(frames) if f.filename != __file__ and "/torch/" not in f.filename
+    )
     waits.append(f"{line.filename}:{line.lineno}")
 
 

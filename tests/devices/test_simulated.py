@@ -247,7 +247,11 @@ def fit(where, rows, count):
         accelerator=Accelerator(), devices=1, strategy=strategy, max_steps=6, **quiet
     )
     trainer.fit(module := Module(), torch.utils.data.DataLoader(DATA, rows))
-    return module.cpu().state_dict(), {k: v.item() for k, v in trainer.logged_metrics.items()}, waits
+    return (
+        module.cpu().state_dict(),
+        {k: v.item() for k, v in trainer.logged_metrics.items()},
+        waits,
+    )
 
 
 def test_lightning_waits_twice_for_any_number_of_micro_batches(ranks):

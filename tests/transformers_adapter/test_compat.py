@@ -18,6 +18,8 @@ OVERRIDDEN = {
     "_load_optimizer_and_scheduler",
     "_maybe_log_save_evaluate",
     "_run_epoch",
+    "_save",
+    "_save_optimizer_and_scheduler",
     "_track_num_input_tokens",
 }
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from samestep import arguments
@@ -54,15 +55,17 @@ def make_feed(
     modules: Modules,
     workers: Workers,
     history: History,
+    shards_later_on: torch.device | None = None,
 ) -> Feed:
+    is_sharded, device = bool(modules.sharded or shards_later_on), shards_later_on or modules.device
     # SyncBatchNorm counts in any mode, since the loop may switch it on later.
-    in_lockstep = modules.in_lockstep or bool(modules.of_type(nn.SyncBatchNorm))
+    in_lockstep = is_sharded or bool(modules.of_type(nn.SyncBatchNorm))
     if plan.norm_group:
         _require_whole_groups(plan, min(plan.norm_group, plan.most_rows), layout, modules)
         apart = layout.bitwise or layout.most_rows(1) < 2 * plan.norm_group
         layout = replace(layout, norm_group=plan.norm_group, groups_apart=apart)
-        in_lockstep = bool(modules.sharded)  # Within a group, SyncBatchNorm is a plain one.
-    return Feed(plan, source, layout, comm.rank, modules.device, in_lockstep, workers, history)
+        in_lockstep = is_sharded  # Within a group, SyncBatchNorm is a plain one.
+    return Feed(plan, source, layout, comm.rank, device, in_lockstep, workers, history)
 
 
 def _require_whole_groups(plan: PlanSpec, rows: int, layout: Layout, modules: Modules) -> None:

@@ -36,6 +36,10 @@ class AdaptedEngine:
         """The model's and the optimizer's in the latest step, each once."""
         self.is_clipped = self.is_all_in_model = False
 
+    @property
+    def is_sharded(self) -> bool:
+        return self._comm.size > 1 and bool(self._modules and self._modules.sharded)
+
     def gradient(
         self,
         step: PlannedStep,
@@ -61,6 +65,7 @@ class AdaptedEngine:
             self._modules = Modules([model])
             self._modules.refuse_unsupported(self._comm.size)
         modules = self._modules = self._modules.refreshed()
+        modules.reshard()
         held = held_by(optimizer)
         own = modules.parameters()
         self.parameters = distinct([*own, *held])

@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from torchmetrics import Metric
 
 
@@ -339,3 +340,9 @@ def window_updates(metric: Metric) -> int:
 def not_to_copy(metric: Metric) -> dict[int, Any]:
     """A `deepcopy` memo that leaves out hooks, and the last value, which may hold a graph."""
     return {id(metric._forward_hooks): OrderedDict(), id(metric._forward_cache): None}
+
+
+def offer_mesh(module: Any, device_type: str, processes: int) -> None:
+    """`self.device_mesh`, with the dimensions that ModelParallelStrategy gives it."""
+    names = ("data_parallel", "tensor_parallel")
+    module._device_mesh = init_device_mesh(device_type, (processes, 1), mesh_dim_names=names)

@@ -1,13 +1,19 @@
 """How the strategy joins its ranks and talks to them. One device needs no process group."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from samestep.distributed.communicator import Communicator, current_communicator
-from samestep.distributed.tensors import broadcast
+from samestep.distributed.joining import is_joined
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.integrations import shards
+from samestep.lightning import compat
+from samestep.lightning.refusals import is_users
 from samestep.modules.buffers import Buffers
 from samestep.modules.wrappers import Modules
 
@@ -21,31 +27,67 @@ class Ranks(_Base):
     def __init__(self, **launching: Any) -> None:
         super().__init__(**launching)
         self._comm = Communicator()
-        self._is_in_step = False
+        self._is_in_step = self._has_group_of_one = False
 
     def _configure_launcher(self) -> None:
         if self.num_processes * self.num_nodes > 1:
             super()._configure_launcher()
 
     def setup_distributed(self) -> None:
+        module: Any = self.lightning_module
+        may_shard = is_users(module.configure_model)
         if self.world_size > 1:
             super().setup_distributed()
             self._comm = current_communicator("the Trainer's start")
+        elif may_shard and not is_joined():
+            # `fully_shard` needs a group, and a script must run on one device too.
+            dist.init_process_group(store=HashStore(), rank=0, world_size=1)
+            self._has_group_of_one = True
+        if may_shard and dist.get_world_size() == self.world_size:
+            compat.offer_mesh(module, self.root_device.type, self.world_size)
 
     def _setup_model(self, model: Any) -> Any:
         """No DDP wrapper: the engine reduces the gradients."""
         modules, comm = Modules([model]), self._comm
         modules.refuse_unsupported(comm.size)
+        if self._has_group_of_one and not modules.has_shards:
+            dist.destroy_process_group()
+        self._has_group_of_one = False
         if comm.size > 1:
-            weights = [parameter.detach() for parameter in modules.parameters()]
-            shapes = hash(tuple(weight.shape for weight in weights))
+            shapes = hash(tuple(weight.shape for weight in modules.parameters()))
             if len(set(comm.exchange("the model's setup", shapes))) > 1:
                 raise raised_on_all_ranks(
                     InputError("The ranks built different models. Build the same one.")
                 )
-            broadcast(comm, weights, 0)
+            shards.start_alike(comm, modules)
             Buffers(modules).share(comm, 0, same_shapes=False)
         return model
+
+    @property
+    def _has_shards(self) -> bool:
+        assert self.lightning_module is not None
+        return Modules([self.lightning_module]).has_shards
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        state = super().lightning_module_state_dict()
+        return shards.gathered(self._comm, state) if self._has_shards else state
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
+        state = super().optimizer_state(optimizer)
+        return shards.gathered(self._comm, state) if self._has_shards else state
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._has_shards:
+            assert self.lightning_module is not None
+            own = shards.module_shards(self.lightning_module, checkpoint["state_dict"])
+            checkpoint = {**checkpoint, "state_dict": own}
+        super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._has_shards:
+            own = map(shards.optimizer_shards, self.optimizers, checkpoint["optimizer_states"])
+            checkpoint = {**checkpoint, "optimizer_states": list(own)}
+        super().load_optimizer_state_dict(checkpoint)
 
     def on_exception(self, exception: BaseException) -> None:
         self._comm.announce(exception)
@@ -71,7 +113,7 @@ class Ranks(_Base):
         """Ranks hold no padding, so their rows may differ in number; they are then joined."""
         if self._is_alone():
             return tensor
-        is_world = group in (None, torch.distributed.group.WORLD)
+        is_world = group in (None, dist.group.WORLD)
         shapes = self._comm.exchange("`all_gather`", tensor.shape) if is_world else []
         if len(set(shapes)) <= 1:
             return super().all_gather(tensor, group, sync_grads)
@@ -89,5 +131,6 @@ class Ranks(_Base):
         if self._is_alone() or not isinstance(tensor, Tensor):
             return tensor
         if reduce_op in ("mean", "avg") and not tensor.is_floating_point():
-            tensor = tensor.double()  # Lightning would round the ranks' mean sample count down.
+            # Lightning would round the ranks' mean sample count down.
+            tensor = tensor.double() if tensor.is_cpu else tensor.float()
         return super().reduce(tensor, group, reduce_op)

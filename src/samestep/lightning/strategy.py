@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
+from operator import length_hint
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from samestep import arguments
 from samestep.arguments import optional_whole_number
 from samestep.data.history import History, checked_noise
 from samestep.distributed.signals import stop_requests
-from samestep.errors import InputError, warn
+from samestep.errors import InputError, raised_on_all_ranks, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.plans import require_no_gap
 from samestep.integrations.steps import adapter_settings
@@ -197,6 +198,16 @@ class SameStep(Ranks):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         """For predictions. The other loops put functions of their own in its place."""
+        if self._comm.size > 1 and self._has_shards:
+            sizes = self._comm.exchange("a prediction loader", length_hint(dataloader))
+            if len(set(sizes)) > 1:
+                raise raised_on_all_ranks(
+                    InputError(
+                        f"The ranks would predict {sizes} batches, but a sharded model needs "
+                        "equally many on each. Choose a batch size that gives them that, or "
+                        "predict on one device."
+                    )
+                )
         return dataloader
 
     def _step_loader(self, dataloader: Any) -> StepLoader:

@@ -116,6 +116,11 @@ class Training:
             mean = loss_of(output)
             tally.end_batch(count, rows, mean)
             if output is None:
+                if self._engine.is_sharded:
+                    raise InputError(
+                        "`training_step` returned None, but under FSDP the other ranks wait for "
+                        "its backward pass. Return the loss, and a `count` of 0 for this batch."
+                    )
                 return Mean.from_sum(0.0, 0)
             if not isinstance(mean, Tensor):
                 raise InputError(

@@ -29,6 +29,8 @@ from samestep.lightning.loaders import (
 )
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
+from samestep.modules.snapshot import Snapshot
+from samestep.modules.wrappers import Modules
 from samestep.noise.draws import Draws
 
 
@@ -50,6 +52,8 @@ class Evaluations:
         self.notify = notify
         self.fetched: list[tuple[int, int, bool]] = []
         """Of each batch loaded since the last step: its place, rows, and if all ranks have one."""
+        self.ends_early = False
+        """Whether the latest batch's loader gives other ranks one more than this one."""
         self.between_batches: Callable[[], None] = lambda: None
         self.loaders: WeakSet[EvaluationLoader] = WeakSet()
         self.draws: Draws | None = None
@@ -120,6 +124,11 @@ class Evaluations:
             # With no `count`, a `batch_size` is all that says what this loss is a mean of.
             tally.end_batch(weight, rows, loss_of(output) if self._count.is_given else None)
         if place + 1 == lengths[args[-1] if len(lengths) > 1 else 0]:
+            if self.ends_early and (modules := Modules([self._module])).sharded:
+                # Other ranks have one more batch, for which they gather this rank's shards.
+                tally.is_muted = True
+                with Snapshot(modules, thorough=True).undoing(), tally.listening():
+                    run(batch, *args)
             for name, entry, value, _ in tally.gather("the end of an evaluation loader"):
                 how = entry.how._replace(on_step=False)
                 if entry.how.on_step:
@@ -147,6 +156,7 @@ class EvaluationLoader(StandIn):
         self._batches = batches[comm.rank :: comm.size]
         self._shared = len(batches) // comm.size
         """How many batches every rank has."""
+        self._ends_early = len(self._batches) * comm.size < len(batches)
         self._source = source
         self._stream: Prefetcher | None = None
         self._is_midway = False
@@ -171,6 +181,7 @@ class EvaluationLoader(StandIn):
             if not (self._is_midway or loader.persistent_workers):
                 self.close()
             evaluations.fetched.append((place, len(indices), place < self._shared))
+            evaluations.ends_early = self._ends_early
             evaluations.draws = seed_evaluation(
                 evaluations.seed, np.array(indices), keys_by_sample=evaluations.keys_by_sample
             )

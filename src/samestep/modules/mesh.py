@@ -25,7 +25,9 @@ def data_parallel(job: Communicator, modules: Modules, mesh: Any = None) -> Comm
         return job
     found = set(_parts_named(mesh)) if mesh is not None else set()
     over_replicas = {
-        ranks_of(group.mesh_info.mesh) for module in modules.sharded for group in fsdp_groups(module)
+        ranks_of(group.mesh_info.mesh)
+        for module in modules.sharded
+        for group in fsdp_groups(module)
     }
     shards: list[Any] = list(filter(is_sharded, modules.parameters()))
     for own in {each.device_mesh for each in shards}:

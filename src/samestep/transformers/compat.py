@@ -67,3 +67,16 @@ def log_evaluate_save(trainer: Any, loop: dict[str, Any], grad_norm: Any, rate: 
 def without_seq2seq_padding(trainer: Any) -> Any:
     """Seq2SeqTrainer pads each batch's labels with the pad token, which then pass for targets."""
     return replaced(trainer, "_pad_tensors_to_max_len", lambda tensor, length: tensor)
+
+
+def is_sharded_at_load(model: Any) -> bool:
+    return bool(getattr(model, "is_distributed_loading_by_transformers", False))
+
+
+@contextmanager
+def as_sharded_at_load(trainer: Any) -> Iterator[None]:
+    with (
+        replaced(trainer, "is_distributed_loading_by_transformers", True),
+        replaced(trainer, "_sync_replicated_trainable_parameters", lambda model: None),
+    ):
+        yield

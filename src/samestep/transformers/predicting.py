@@ -19,7 +19,8 @@ from samestep.engine.evaluation import Evaluation
 from samestep.engine.layout import make_layout
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
-from samestep.losses.terms import Mean, checked
+from samestep.integrations.shards import require_data_parallel
+from samestep.losses.terms import Mean, Sum, Term, checked
 from samestep.losses.totals import on_host
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, padding
@@ -50,15 +51,17 @@ def evaluation_loop(
     """With `give_up`, a stop signal cuts the evaluation short, and that function ends it."""
     args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
     own: list[tuple[Outputs, padding.Extents]] = []
+    modules, calls = Modules([model]), f"rank {comm.rank}'s calls"
 
-    def predict(loaded: Any) -> dict[str, Mean]:
-        if give_up and comm.own_signal:
+    def predict(loaded: Any) -> dict[str, Term]:
+        if give_up and comm.own_signal and not modules.in_lockstep:
             return {}
         batch, extents = (loaded, {}) if loss_only else loaded
         unchanged = map_leaves(batch, lambda leaf: leaf)  # A loss may pop the labels.
         with local_losses(), compat.without_seq2seq_padding(trainer):
             loss, logits, labels = trainer.prediction_step(model, batch, loss_only, ignore_keys)
-        terms = {}
+        # Fillers repeat a batch to keep a sharded model's ranks in step, and come last.
+        terms: dict[str, Term] = {calls: Sum(torch.ones(1, device="cpu"))}
         if loss is not None:
             count = counter(unchanged)
             mean = Mean.from_mean(loss, count)
@@ -78,9 +81,7 @@ def evaluation_loop(
                 f"The evaluation loader's {sampler_name(batching)} would be dropped, because "
                 "every sample is evaluated once. Remove it, and pass the samples as a dataset."
             )
-        modules = Modules([model])
-        if modules.in_lockstep and not loss_only:
-            raise InputError("Predictions of a sharded model are not supported. Use `Run`.")
+        require_data_parallel(comm, modules)
         # A model gives one loss for a batch, so only a batch of one gives each sample's own.
         rows = 1 if "loss" in args.include_for_metrics and not loss_only else batching.batch_size
         layout = make_layout(comm, modules, rows, None, None)
@@ -93,6 +94,7 @@ def evaluation_loop(
         result = Evaluation(comm, modules, source, None, layout, *noise, workers).run(predict)
     if give_up:
         give_up()
+    del own[int(result.get(calls, 0)) :]
     # With no lengths the ranks take consecutive stretches, so this is dataset order.
     batches = _unpadded(
         trainer, [each for r in comm.exchange("the predictions", own) for each in r]

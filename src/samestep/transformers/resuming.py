@@ -71,6 +71,7 @@ class Checkpoints(TrainerCallback):
     def save(self, folder: str) -> None:
         history = self._stepper.feed.history.dump(membership(self._plan))
         plan = {"format": FORMAT, **history, "unlogged_losses": self._stepper.unlogged}
+        Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, _PLAN_FILE).write_text(json.dumps(plan))
         state = {
             "is_in_epoch": self._is_in_epoch,
@@ -169,7 +170,8 @@ class Checkpoints(TrainerCallback):
 
 def _require_optimizer(folder: str, done: int) -> None:
     for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
-        if not Path(folder, name).exists():
+        # Accelerate's FSDP has other endings.
+        if not any(Path(folder).glob(f"{Path(name).stem}[._]*")):
             raise raised_on_all_ranks(
                 CheckpointError(
                     f"{folder} has no {name}, as with `save_only_model`, so the optimizer and its "

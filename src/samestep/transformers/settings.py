@@ -56,10 +56,9 @@ def refuse_unsupported(trainer: Any) -> None:
     parallelism = getattr(accelerator, "parallelism_config", None)
     other_reducers = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
-        "Trainer's FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
-        "A model sharded at load time": trainer.is_distributed_loading_by_transformers,
+        "FSDP of version 1": trainer.is_fsdp_enabled and not accelerator.is_fsdp2,
         "Tensor or context parallelism": parallelism and parallelism.non_data_parallel_size > 1,
-        "XLA": args.device.type == "xla",
+        "XLA": args.device.type == "xla" or trainer.is_fsdp_xla_enabled,
         "DataParallel over several GPUs": args.n_gpu > 1,
     }
     for name, is_used in other_reducers.items():
@@ -67,7 +66,7 @@ def refuse_unsupported(trainer: Any) -> None:
             raise InputError(
                 f"{name} combines losses or gradients in its own way, which SameStepTrainer does "
                 "not support. Start one process for each GPU with torchrun, or choose one GPU "
-                "with CUDA_VISIBLE_DEVICES. To shard a model, use `samestep.Run` and `fully_shard`."
+                "with CUDA_VISIBLE_DEVICES. To shard a model, use FSDP2."
             )
     optimizer = str(getattr(args.optim, "value", args.optim))
     if optimizer.endswith(("lomo", "layerwise")):

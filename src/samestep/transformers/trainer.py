@@ -26,7 +26,7 @@ from samestep.integrations.counts import Count, require_count
 from samestep.integrations.steps import adapter_settings
 from samestep.losses.terms import Mean, checked
 from samestep.modules.wrappers import Modules
-from samestep.transformers import compat, predicting, reporting, settings
+from samestep.transformers import compat, predicting, reporting, settings, sharding
 from samestep.transformers.counting import Counter, as_divisor, input_tokens, number_of_samples
 from samestep.transformers.resuming import Checkpoints
 from samestep.transformers.stepping import Stepper, mean_of
@@ -123,6 +123,7 @@ class SameStepTrainer(Trainer):
                 comm.together(),
                 stop_requests(comm, *taken),
                 compat.replaced(handler, "call_event", call),
+                sharding.training(self),
             ):
                 output = super().train(*args, **kwargs)
                 if number := max(comm.exchange("the end of training", comm.own_signal)):
@@ -250,7 +251,22 @@ class SameStepTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._checkpoints.note_settings()
-        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None and sharding.is_sharded_by_user(self):
+            sharding.load_optimizer(self, checkpoint)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if sharding.is_sharded_by_user(self):
+            sharding.save_optimizer(self, super()._save_optimizer_and_scheduler, output_dir)
+        else:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict is None and sharding.is_sharded_by_user(self):
+            sharding.save_model(self, super()._save, output_dir)
+        else:
+            super()._save(output_dir, state_dict)
 
     def _run_epoch(self, *args: Any, **loop: Any) -> None:
         if not self._checkpoints.is_due or self._checkpoints.make_up(loop):
@@ -365,7 +381,9 @@ class SameStepTrainer(Trainer):
             )
         source = Source(loader.dataset, loader.collate_fn)
         history = History(self._noise)
-        return make_feed(plan, source, layout, comm, modules, Workers.of(loader), history)
+        # Trainer's own FSDP shards the model later.
+        later = self.args.device if self.is_fsdp_enabled else None
+        return make_feed(plan, source, layout, comm, modules, Workers.of(loader), history, later)
 
     def _loss_of(self, step: PlannedStep) -> Callable[[Any], Mean]:
         def mean_loss(batch: Any) -> Mean:
