@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint soak bench
+.PHONY: demo quick test test-gpu lint soak bench
 
 demo: $(VENV)/.base
 	$(BIN)/samestep demo
@@ -16,6 +16,16 @@ quick: $(VENV)/.dev
 # A third worker fills two cores while a test waits for a launcher or a timeout.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
+
+# One process is benchmarked on one GPU, and two as well where there are two.
+test-gpu: $(VENV)/.dev
+	@gpus=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count())'); \
+	if [ "$$gpus" = 0 ]; then \
+		echo "torch $$($(BIN)/python -c 'import torch; print(torch.__version__)') finds no CUDA GPU here, so nothing was tested."; \
+		exit 1; \
+	fi; \
+	$(BIN)/python -m pytest -m gpu -rs && \
+	$(BIN)/python -m benchmarks --device cuda --processes $$([ "$$gpus" = 1 ] && echo 1 || echo 1,2) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

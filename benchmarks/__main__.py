@@ -10,12 +10,15 @@ from typing import Any
 
 import click
 
+from benchmarks import link
 from benchmarks.environment import prepare
 
 _NAMES = (
     "medquad ewt demo equal equal-short digits-tensors digits-samples joint dropout-gpt2 "
-    "dropout-bert batchnorm distilgpt2 scale"
+    "dropout-bert batchnorm distilgpt2 save scale"
 )
+_FINDINGS = ("save", "scale")
+"""These race nobody, and run on one process."""
 
 
 def _chosen_cases(only: str | None, data: Path | None, quick: bool) -> list[str]:
@@ -76,6 +79,12 @@ def _gpu_name(processes: int) -> str:
     help="Timed rounds; cheap cases take a multiple, or as many heats.",
 )
 @click.option("--contenders", metavar="TEXT,...", help="Only those whose name starts so.")
+@click.option(
+    "--link",
+    "over",
+    metavar="gloo|RATE",
+    help="No shared memory, as between hosts; with a rate such as 1gbit, over a link that slow.",
+)
 @click.option("--cpu-time", is_flag=True, help="For a busy machine; sound on one CPU process only.")
 @click.option("--quick", is_flag=True, help="Toy sizes, to see that everything runs.")
 @click.option("--json", "json_file", type=click.Path(dir_okay=False, path_type=Path))
@@ -86,14 +95,17 @@ def main(
     processes: list[int],
     repeats: int | None,
     contenders: str | None,
+    over: str | None,
     cpu_time: bool,
     quick: bool,
     json_file: Path | None,
 ) -> None:
     """Time samestep beside its peers, and print Markdown tables."""
     names, started = _chosen_cases(only, data, quick), time.monotonic()
+    if over:
+        link.use(over)
     prepare(device)
-    from benchmarks import report, scale
+    from benchmarks import report, saving, scale
     from benchmarks.cases import CASES, Settings
     from benchmarks.processes import JobError
     from benchmarks.race import race
@@ -113,10 +125,12 @@ def main(
             json_file.write_text(json.dumps(record, indent=1))
 
     def run(name: str, count: int) -> None:
-        if name == "scale":
-            findings = scale.measure(settings)
-            record["scale"] = [finding._asdict() for finding in findings]
-            return publish(scale.markdown(findings))
+        if name in _FINDINGS:
+            findings = (
+                scale.measure(settings) if name == "scale" else saving.measure(settings, device)
+            )
+            record[name] = [finding._asdict() for finding in findings]
+            return publish(scale.markdown(name.title(), findings))
         case, starts = CASES[name](settings, count), tuple((contenders or "").lower().split(","))
         if chosen := [each for each in case.contenders if each.name.lower().startswith(starts)]:
             clock = "cpu_seconds" if cpu_time else "seconds"
@@ -129,7 +143,7 @@ def main(
     warning = "\n\nWith `--quick` the timings mean nothing." * quick
     publish(f"`{record['command']}`\n\n{record['hardware']}.\n\n{method}{warning}")
     for name in names:
-        for count in [1] if name == "scale" else processes:
+        for count in [1] if name in _FINDINGS else processes:
             try:
                 run(name, count)
             except JobError as error:

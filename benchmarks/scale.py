@@ -41,9 +41,9 @@ def measure(settings: Settings) -> list[Finding]:
         return findings + job.receive()
 
 
-def markdown(findings: list[Finding]) -> str:
+def markdown(title: str, findings: list[Finding]) -> str:
     rows = ([*finding[:3], verdict(finding.met)] for finding in findings)
-    return "### Scale\n\n" + table(["What", "Measured", "Target", "Met"], rows)
+    return f"### {title}\n\n" + table(["What", "Measured", "Target", "Met"], rows)
 
 
 def _cpu_seconds(function: Callable[[], object], repeats: int) -> float:

@@ -94,19 +94,17 @@ def test_torchruns_max_restarts_works_with_its_default_rendezvous(tmp_path):
     assert_unbroken(tmp_path)
 
 
-def test_an_elastic_job_goes_from_one_agent_to_two_and_back(tmp_path):
-    launcher = torchrun(
-        1, "--nnodes=1:2", "--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-id=job"
-    )
-    launcher += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=last_call_timeout=2"]
-    arguments = (launcher, tmp_path, "--steps=150", "--pause=1")
-    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    with started(*arguments, **environment) as first:
+def test_two_hosts_of_unequal_size_go_on_when_one_is_lost(tmp_path):
+    flags = ["--nnodes=1:2", "--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-id=job"]
+    flags += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    flags += ["--rdzv-conf=last_call_timeout=2,keep_alive_interval=1"]
+    arguments = (tmp_path, "--steps=150", "--pause=1")
+    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "SAMESTEP_SHARED_MEMORY": "0"}
+    with started(torchrun(1, *flags), *arguments, **environment) as first:
         wait_until(lambda: trace(tmp_path), first)
-        with started(*arguments, **environment) as second:
-            wait_until(lambda: trace(tmp_path)[-1][1] == 2, first)
-            second.terminate()
-            second.wait()
+        # Leaving this block kills the agent and its ranks, with no time to save.
+        with started(torchrun(2, *flags), *arguments, **environment):
+            wait_until(lambda: [size for _, size in trace(tmp_path)[-2:]] == [3, 3], first)
         wait_until(lambda: trace(tmp_path)[-1][1] == 1, first)
         (tmp_path / "hurry").touch()
         assert first.wait() == 0
