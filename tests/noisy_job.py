@@ -118,6 +118,7 @@ def main():
         "--pause", type=float, default=0, help="a step's length until `hurry` exists"
     )
     arguments = parser.parse_args()
+    ss.device()
     rank, processes = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
 
     def each_step(step):

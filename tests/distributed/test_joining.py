@@ -81,7 +81,9 @@ def test_a_failure_to_connect_says_so(ranks, variables, advice):
         os.environ.update(variables, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         ss.device(timeout=1)
 
-    assert advice in str(ranks.errors(1, run, str(free_port()))[0])
+    [error] = ranks.errors(1, run, str(free_port()))
+    ranks.close()  # torch has counted the group that it failed to make.
+    assert advice in str(error)
 
 
 def test_a_failure_of_our_own_group_alone_is_no_lost_rank(ranks):
