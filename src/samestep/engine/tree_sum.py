@@ -105,12 +105,30 @@ class TreeSum:
             return
         unused = set.intersection(*(report.unused for report in reports))
         used = [index for index in range(len(self._parameters)) if index not in unused]
+        held, under_way = [len(report.nodes) for report in reports], []
         for bucket in buckets([self._parameters[index] for index in used]):
             indices = [used[place] for place in bucket]
             if fits_shared_memory(self._comm, self._parameters[indices[0]]):
                 self._reduce_in_shared_memory(indices, reports)
+            elif sum(held) <= 2 and max(held) == 1:
+                under_way.append(self._start_last_addition(indices))
             else:
                 self._reduce_bucket(indices, reports)
+        for work, flat, totals in under_way:
+            work.wait()
+            unflatten_into(totals, flat)
+
+    def _start_last_addition(self, indices: list[int]) -> tuple[Any, Tensor, list[Tensor]]:
+        """Two numbers have one sum in any order, so a plain reduction gives the tree's bits."""
+        own: Gradients = next(iter(self._tree.nodes.values()), [None] * len(self._parameters))
+        totals = []
+        for index in indices:
+            total = _take(own, index, self._parameters[index])
+            # A kernel's bits may follow the alignment, which must be the same on every rank.
+            totals.append(total.clone() if total.storage_offset() else total)
+            self._parameters[index].grad = totals[-1]
+        flat = flatten(totals)
+        return dist.all_reduce(flat, group=carrier(self._comm, flat), async_op=True), flat, totals
 
     def _reduce_in_shared_memory(self, indices: list[int], reports: Sequence[Holdings]) -> None:
         nodes = [node for report in reports for node in report.nodes]
