@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 from itertools import pairwise
 from multiprocessing.connection import Connection
+from typing import Any
 
 from torch import nn
 
@@ -30,17 +31,17 @@ def measure(settings: Settings, device: str) -> list[Finding]:
 
 
 def _waits(settings: Settings, device: str, *_: int | Connection) -> tuple[int, float, float]:
-    """A run's last checkpoint is written at once."""
-    width = 64 if settings.quick else 2048
+    """Each run's first save, after a few seconds' steps, and its last, which is written at once."""
+    width, pause = (64, 0) if settings.quick else (2048, 3)
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(60))).to(device)
     background, foreground = [], []
     for repeat in range(settings.repeats):
         plan, marks = ss.Plan(2, batch_size=1, steps=2), []
-        with ss.Run(
-            plan, [0, 1], state={"net": model}, directory=f"{repeat}", progress=False
-        ) as run:
+        options: Any = {"state": {"net": model}, "directory": f"{repeat}", "progress": False}
+        with ss.Run(plan, [0, 1], **options) as run:
             for step in run:
                 marks.append(time.perf_counter())
+                time.sleep(pause)
                 run.wait_for_save()
                 step.save()
                 marks.append(time.perf_counter())

@@ -25,11 +25,13 @@ SIGNATURES = {
     "on_nonfinite='raise'",
     "Learner.updates": None,
     "Run": "plan, dataset, *, state=mappingproxy({}), micro_batch=None, micro_tokens=None, "
-    "collate=None, workers=0, directory=None, keep=None, loggers=None, bitwise=False, audit=True, "
-    "accept=(), noise='sample', progress=True",
+    "collate=None, workers=0, prefetch_factor=None, worker_timeout=None, directory=None, "
+    "keep=None, loggers=None, bitwise=False, audit=True, accept=(), noise='sample', mesh=None, "
+    "progress=True",
     "Run.audits": None,
     "Run.evaluate": "self, dataset, fn, *, micro_batch=None, micro_tokens=None, lengths=None, "
     "collate=None",
+    "Run.wait_for_save": "self",
     "Step": None,
     "Step.number": None,
     "Step.epoch": None,
@@ -45,7 +47,7 @@ SIGNATURES = {
     "backward": "model, micro_batches, loss, *, scaler=None, counts=None, accept=()",
     "load_weights": "model, directory, *, key=None, checkpoint=None",
     "launch": "fn, *args, processes",
-    "device": "",
+    "device": "*, timeout=None",
     "is_main": "",
     "SamestepError": None,
     "SamestepWarning": None,

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import threading
+import time
 import types
 import weakref
 
@@ -311,3 +312,29 @@ def test_a_killed_runs_workers_end_and_hold_no_lock(tmp_path):
     assert (len(workers), have_ended) == (2, True)
     with ss.Run(ss.Plan(12, batch_size=2, epochs=1), range(12), directory=tmp_path):
         pass
+
+
+def test_a_worker_that_hangs_is_given_up_and_one_loads_as_far_ahead_as_asked(tmp_path):
+    class Slow:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            (tmp_path / f"{index}").touch()
+            time.sleep(60 * (index == 20))
+            return torch.zeros(1)
+
+    model = torch.nn.Linear(1, 1)
+    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.1))
+    options = {"workers": 1, "prefetch_factor": 9, "worker_timeout": 2, "audit": False}
+
+    def train():
+        plan = ss.Plan(40, batch_size=1, epochs=1, shuffle=False)
+        with ss.Run(plan, Slow(), state={"net": learner}, **options) as run:
+            for step in run:
+                step.update(learner, lambda x: ss.Mean(model(x)))
+                while step.number == 1 and not (tmp_path / "8").exists():
+                    time.sleep(0.01)
+
+    with pytest.raises(ss.SamestepError, match="no batch within 2 s"):
+        train()

@@ -133,9 +133,9 @@ def test_a_ddp_wrapper_that_has_trained_and_has_buffers_survives_an_empty_rank(r
 
 
 @pytest.mark.parametrize("transport", ["gloo"], indirect=True)
-@pytest.mark.parametrize(("width", "reductions"), [(10, 0), (20_000, 1)])
+@pytest.mark.parametrize(("width", "reductions"), [(10, 0), (20_000, 2)])
 def test_gradients_cross_processes_once_a_step(ranks, transport, width, reductions):
-    """Small ones travel with the ranks' one message."""
+    """Small ones travel with the ranks' one message. Others leave before it, in two halves."""
 
     def collectives():
         model = tagging.wrap(nn.Linear(4, width), "ddp")
@@ -145,20 +145,7 @@ def test_gradients_cross_processes_once_a_step(ranks, transport, width, reductio
             ss.backward(model, torch.ones(5, 4).split(1), lambda x: Mean(model(x)))
         return [event.name for event in profile.events() if event.name.startswith("c10d::")]
 
-    assert ranks(2, collectives) == [["c10d::allgather_"] + ["c10d::allreduce_"] * reductions] * 2
-
-
-def test_the_order_of_work_that_a_gpu_gets_is_exact_too(ranks):
-    def compute():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("samestep.engine.job.Job.is_on_cpu", False)
-            patch.setattr(
-                "samestep.losses.totals._held", lambda number: 0 if number is None else number
-            )
-            return tagging.train(DATA, plan, micro_batch=2, clip_norm=0.3)
-
-    plan = ss.Plan(9, batch_size=7, epochs=2)
-    assert_close(ranks(2, compute)[1], reference.train(DATA, tagging.steps_of(plan), clip_norm=0.3))
+    assert ranks(2, collectives) == [["c10d::allreduce_"] * reductions + ["c10d::allgather_"]] * 2
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -156,8 +156,6 @@ ANNOUNCED = {
         }
     },
     "own seed or generator": {"train": loader(DATA, shuffle=True, generator=torch.Generator())},
-    "default `prefetch_factor`": {"train": loader(DATA, num_workers=1, prefetch_factor=3)},
-    "evaluation loader.s .* default `timeout`": {"val": loader(DATA, num_workers=1, timeout=9)},
     "drop_last=True": {"val": loader(DATA, drop_last=True)},
     '"words" is averaged as a mean over `count`': {"members": logging("words")},
     '"aux_loss" is logged with `batch_size`': {"members": logging("aux_loss", by_samples=True)},

@@ -39,7 +39,7 @@ OF_THE_PACKAGE = [
     "trainer.call._interrupt",
 ]
 OF_A_METRIC = ["_computed", "_forward_cache", "_forward_hooks", "_reductions", "_update_count"]
-OTHERS = ["_defer_save_until_validation", "_num_vals_seen"]
+OTHERS = ["_device_mesh", "_defer_save_until_validation", "_num_vals_seen"]
 
 
 @pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
@@ -49,6 +49,7 @@ def test_lightning_has_each_name(name):
     attrgetter(*OF_THE_TRAINER)(trainer)
     attrgetter(*OF_THE_PACKAGE)(package)
     assert package.callbacks.ModelCheckpoint()._defer_save_until_validation is False
+    assert package.LightningModule()._device_mesh is None
     loops = compat.module_of(trainer, "loops.fit_loop")
     assert loops.RestartStage.RESTARTED_MID_EPOCH == "restarted_mid_epoch"
     calls = package.trainer.call

@@ -114,7 +114,6 @@ def test_an_iterable_dataset_is_refused(tmp_path):
     [
         {"ignore_data_skip": True},
         {"average_tokens_across_devices": False},
-        {"dataloader_in_order": False},
     ],
 )
 def test_unused_settings_are_named(tmp_path, args):

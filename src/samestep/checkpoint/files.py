@@ -44,14 +44,6 @@ class Content(NamedTuple):
         tree = {name: encoder.encode(entry, name) for name, entry in state.items()}
         return cls(tree, copy.deepcopy(dict(facts)), shards.own_pieces(encoder.tensors, rank))
 
-    @property
-    def nbytes(self) -> int:
-        return sum(piece.values.nbytes for piece in self.pieces.values())
-
-    def copied(self) -> "Content":
-        """On the host, and safe from what training does next."""
-        return self._replace(pieces={name: each.copied() for name, each in self.pieces.items()})
-
 
 def write(folder: Path, content: Content, comm: Communicator) -> None:
     """Fill a new folder; the manifest comes last. Every rank must call.

@@ -9,6 +9,7 @@ import torch
 
 from samestep.checkpoint import files
 from samestep.checkpoint.host_memory import spare_bytes
+from samestep.checkpoint.staging import Staging, bytes_for
 from samestep.checkpoint.store import CheckpointStore
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError
@@ -25,9 +26,22 @@ class Saver:
         self._comm = comm
         self._apart = comm.apart()
         self._keep = keep
+        self._staging = Staging()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self.require_lock: Callable[[], None] = lambda: None
+
+    def expect(self, content: files.Content) -> None:
+        """Get ready for checkpoints of this size."""
+        size = bytes_for(content.pieces)
+        if self._thread is None and size <= _SHARE_OF_MEMORY * spare_bytes():
+            self._staging.prepare(size)
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._staging.close()
 
     def save(
         self,
@@ -42,12 +56,12 @@ class Saver:
         self.wait()
         self.require_lock()
         content = files.Content.of(state, facts, self._comm.rank, home)
-        own = socket.gethostname(), content.nbytes, spare_bytes()
+        own = socket.gethostname(), bytes_for(content.pieces), spare_bytes()
         hosts = self._comm.exchange(f"saving {names[-1]}", own)
         if waits or not _has_room(hosts):
             self._write(names, content, self._comm)
             return
-        copy = content.copied()
+        copy = content._replace(pieces=self._staging.copied(content.pieces))
         self._thread = threading.Thread(
             target=self._write_apart, args=(names, copy), name="samestep-save", daemon=True
         )
@@ -81,6 +95,7 @@ class Saver:
                 self._write(names, content, self._apart)
         except BaseException as error:
             self._failure = error
+        self._staging.release()
 
 
 def _has_room(ranks: Sequence[tuple[str, int, float]]) -> bool:

@@ -29,9 +29,6 @@ class Piece(NamedTuple):
     values: Tensor
     offsets: list[int]
 
-    def copied(self) -> "Piece":
-        return self._replace(values=_on_host(self.values, copy=True))
-
 
 def own_pieces(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Piece]:
     """Those that this rank is to write."""

@@ -41,7 +41,7 @@ def exists(name: str) -> bool:
 
 def has_streams(device: torch.device) -> bool:
     """Such a device copies from pinned memory while it computes."""
-    return device.type != "cpu" and hasattr(module_of(device), "Stream")
+    return device.type not in ("cpu", "meta") and hasattr(module_of(device), "Stream")
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -59,6 +59,8 @@ class Communicator:
         """All processes, where these are only one of each replica of a split model."""
         self.peers: frozenset[int] = frozenset()
         """In that case, the job's ranks that hold the same part as this one."""
+        self.views: dict[Any, Communicator] = {}
+        """The job's replicas for each way of splitting a model, since their groups are costly."""
         self.timeout = timeout
         self.device = torch.device("cpu")
         """Tensors that are on it arrive on it. All others arrive on the CPU."""

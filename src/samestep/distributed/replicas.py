@@ -1,6 +1,5 @@
 """The ranks as data parallelism sees them, when several hold the parts of one replica."""
 
-from functools import lru_cache
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -41,7 +40,8 @@ class Replicas(Communicator):
         self.job.announce(error)
 
 
-@lru_cache(maxsize=4)
 def replicas_of(job: Communicator, replicas: tuple[tuple[int, ...], ...]) -> Communicator:
     """Every rank must call, with the ranks of each replica."""
-    return job if len(replicas) == job.size else Replicas(job, replicas)
+    if len(replicas) < job.size and replicas not in job.views:
+        job.views[replicas] = Replicas(job, replicas)
+    return job.views.get(replicas, job)

@@ -55,7 +55,7 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the directory for this run alone. Every rank must enter."""
-        self.require_savable()
+        content = self._content()
         if self._comm.size > 1:
             self._state.refuse_partial_metrics()
         self._beginning = Beginning(self._state.entries, self.path)
@@ -66,14 +66,17 @@ class RunDirectory:
             if self._comm.rank == 0:
                 self._lock(stack)
             self._require_shared()
+            self.saver.expect(content)
+            del content
             try:
                 yield
             except BaseException as error:
                 try:
-                    self.saver.wait()
+                    self.saver.close()
                 except CheckpointError as failure:
                     error.add_note(f"The last save failed too: {failure}")
                 raise
+            self.saver.close()
 
     def _lock(self, stack: ExitStack) -> None:
         try:
@@ -171,9 +174,12 @@ class RunDirectory:
     def leave(self) -> None:
         self._beginning.leave()
 
-    def require_savable(self) -> None:
-        for name, entry in self._state.dump().items():
-            Encoder().encode(entry, name)
+    def expect_saves(self) -> None:
+        self.saver.expect(self._content())
+
+    def _content(self) -> files.Content:
+        """It raises for state that cannot be saved."""
+        return files.Content.of(self._state.dump(), {}, self._comm.rank, self._home)
 
     def save(
         self,

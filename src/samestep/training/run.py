@@ -228,7 +228,8 @@ class Run:
                 yield Step(step, self._updates.update, versions)
             except GeneratorExit:
                 # A `break` looks like an exception from here, so the step is committed later.
-                step.at_break = (step.updates, self._state.versions())
+                if not step.has_ended:
+                    step.at_break = (step.updates, self._state.versions())
                 raise
 
     def _end_step(self) -> None:
@@ -253,7 +254,7 @@ class Run:
         if saves:
             self._save(saves, step)
         elif self._directory and number == self._first_step:
-            self._directory.require_savable()  # Optimizers and the loop have now filled it.
+            self._directory.expect_saves()  # Optimizers and the loop have now filled it.
         self._stop_if_asked(step)
 
     def _save(self, names: list[str | None], step: StepRecord | None) -> None:
