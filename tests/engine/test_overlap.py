@@ -11,7 +11,7 @@ from samestep import Mean
 from samestep.errors import PeerError
 from tests.reference import assert_close
 
-WIDTH = 72
+WIDTH, CLIP = 72, 0.01
 DATA = torch.randn(22, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 # The last step of an epoch has one sample, so that ranks are idle.
 PLAN = ss.Plan(len(DATA), batch_size=7, epochs=2)
@@ -82,7 +82,7 @@ def short_of_memory(model, x, step):
 
 def train(forward, dtype=torch.float64, stop=None, **options):
     model = Model(dtype)
-    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.5))
+    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.5), clip_norm=CLIP)
     options = {"micro_batch": 2, "audit": False, "progress": False} | options
     with ss.Run(PLAN, DATA.to(dtype), state={"net": learner}, **options) as run:
         for step in run:
@@ -99,6 +99,10 @@ def whole_batches(forward):
     for step in range(1, PLAN.steps + 1):
         optimizer.zero_grad()
         (forward(model, DATA[PLAN.samples(step)], step) ** 2).mean().backward()
+        gradients = [each.grad for each in model.parameters() if each.grad is not None]
+        norm = sum(each.to_dense().square().sum() for each in gradients).sqrt()
+        for each in gradients:
+            each.mul_(min(1, CLIP / (norm.item() + 1e-6)))
         optimizer.step()
     return model.state_dict()
 
@@ -121,6 +125,17 @@ def test_no_bit_depends_on_what_was_sent_early(ranks, tmp_path, forward, dtype):
     ranks(3, train, forward, dtype, stop=5, directory=tmp_path)
     resumed = ranks(3, train, forward, dtype, directory=tmp_path)
     assert_close(resumed[0], ranks(3, train, forward, dtype)[0], 0)
+
+
+def test_a_gradient_that_the_user_keeps_is_not_overwritten(ranks):
+    def run():
+        model, kept = Model(), []
+        for step in range(4):
+            ss.backward(model, [DATA[step:]], lambda x: Mean(plain(model, x, 0) ** 2))
+            kept.append((model.layers[5].bias.grad, model.layers[5].bias.grad.clone()))
+        return all(torch.equal(*each) for each in kept)
+
+    assert ranks(2, run) == [True, True]
 
 
 def test_half_is_under_way_at_the_first_layer(ranks):

@@ -43,3 +43,8 @@ def chosen_timeout() -> timedelta | None:
             is_nccls = backend.name() == "nccl" and timeout == constants.default_pg_nccl_timeout
             return None if is_nccls else timedelta(seconds=timeout.total_seconds())
     return None
+
+
+def is_unshared(tensor: Tensor) -> bool:
+    """Whether no other tensor has its memory. The storage's Python object counts as one use."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2)

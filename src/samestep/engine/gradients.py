@@ -62,7 +62,7 @@ class Gradients:
             with self.reducer.last_backward() if micro_batch.is_last else nullcontext():
                 torch.autograd.backward(roots, gradients)
         self._widen()
-        self.reducer.take(micro_batch.ordinal)
+        self.reducer.take(micro_batch)
 
     def _show(self) -> None:
         for parameter in [p for p in self._parameters if p.grad is not None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -59,7 +60,7 @@ class Job:
         """Opens a message about this job."""
         return self.step.label[0].upper() + self.step.label[1:]
 
-    @property
+    @cached_property
     def is_on_cpu(self) -> bool:
         return not self.modules.has_shards and all(each.is_cpu for each in self.parameters)
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.distributed.communicator import Communicator
+from samestep.distributed.compat import copy_each, is_unshared, unflatten
 from samestep.distributed.tensors import buckets, flatten, take_gradients
 
 # Two halves at least, so that one is under way while the other is computed.
@@ -53,9 +54,23 @@ class Schedule:
         self.watches = True
         """Whether the next pass is to note the order of the gradients."""
         self._mistakes = Counter[int]()
+        self._flats: dict[int, Tensor] = {}
+
+    def packed(self, bucket: int, tensors: list[Tensor]) -> Tensor:
+        """A CPU's memory is used again, unless someone still holds a gradient that lies in it.
+
+        Fresh pages cost more than the copy. An accelerator's allocator keeps them by itself.
+        """
+        flat = self._flats.get(bucket)
+        if flat is not None and is_unshared(flat):
+            copy_each(unflatten(flat, tensors), tensors)
+        elif (flat := flatten(tensors)).is_cpu:
+            self._flats[bucket] = flat
+        return flat.detach()
 
     def begin_anew(self, holders: Sequence[Tensor]) -> None:
         self.forms, self.turns, self._mistakes = _forms(holders), [], Counter()
+        self._flats.clear()
         last, share = len(holders) - 1, sum(each.nbytes for each in holders) // _LEAST_BUCKETS
         self.buckets = [[last - n for n in each] for each in buckets(holders[::-1], share)]
 
@@ -123,6 +138,7 @@ class Overlap:
         self._send_until(len(self._schedule.turns))
         return Sent(self._stale, self._order)
 
+    @torch.no_grad()
     def finish(self, dense: set[int], were_sparse: set[int], reports: Sequence[Sent]) -> None:
         """Leave the sums in the holders that `dense` names. Every rank must call."""
         schedule = self._schedule
@@ -134,7 +150,7 @@ class Overlap:
         for number in needed:
             bucket = schedule.buckets[number]
             if number in stale or number not in self._sent or were_sparse.intersection(bucket):
-                flat = flatten([self._held(index, dense) for index in bucket])
+                flat = schedule.packed(number, [self._held(index, dense) for index in bucket])
                 group = self._sums.group(schedule.name, flat.device)
                 self._sent[number] = dist.all_reduce(flat, group=group, async_op=True), flat
             for index in dense.intersection(bucket):
@@ -143,7 +159,8 @@ class Overlap:
             work, flat = self._sent.pop(number)
             work.wait()
             bucket = schedule.buckets[number]
-            take_gradients([self._holders[n] for n in bucket], flat, [n in dense for n in bucket])
+            holders = [self._holders[index] for index in bucket]
+            take_gradients(holders, flat, [index in dense for index in bucket])
         schedule.learn(max((report.order for report in reports), key=len), needed, stale)
 
     def _note(self, index: int, _: Tensor) -> None:
@@ -161,7 +178,7 @@ class Overlap:
         schedule = self._schedule
         numbers = [turn.bucket for turn in schedule.turns[len(self._sent) : stop]]
         for number in numbers:
-            flat = flatten([self._so_far(index) for index in schedule.buckets[number]])
+            flat = schedule.packed(number, list(map(self._so_far, schedule.buckets[number])))
             self._sent[number] = self._sums.start(schedule.name, flat), flat
         return numbers
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.local.transport import SMALL_BYTES
 from samestep.distributed.tensors import (
@@ -85,8 +86,10 @@ class PlainSum:
         """Wraps the backward passes."""
         return self._shards.watching() if self._shards else nullcontext()
 
-    def take(self, ordinal: int) -> None:
-        """Note that a micro-batch's gradient is in `.grad`."""
+    def take(self, micro_batch: MicroBatch) -> None:
+        """Note that its gradient is in `.grad`."""
+        if self._overlap and micro_batch.is_last:
+            return  # The buckets are copies.
         # After the first, autograd mostly adds to the same tensors.
         gradients = [parameter.grad for parameter in self._parameters]
         if not self._separate or not all(map(operator.is_, gradients, self._separate)):

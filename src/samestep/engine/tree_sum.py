@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.local.shared_memory_sum import add_up, fits_shared_memory
 from samestep.distributed.tensors import buckets, carrier, flatten, unflatten_into
@@ -73,7 +74,10 @@ class TreeSum:
     def last_backward(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def take(self, ordinal: int) -> None:
+    def take(self, micro_batch: MicroBatch) -> None:
+        self._take(micro_batch.ordinal)
+
+    def _take(self, ordinal: int) -> None:
         separate_gradients(self._parameters)
         gradients = [parameter.grad for parameter in self._parameters]
         for index, gradient in enumerate(gradients):
@@ -89,7 +93,7 @@ class TreeSum:
         self._statistics.close_piece(ordinal)
 
     def take_once(self, ordinal: int) -> None:
-        self.take(ordinal)
+        self._take(ordinal)
         if self._comm.rank:
             self._tree.nodes.clear()
             self._statistics.observations.clear()

@@ -14,7 +14,7 @@ from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.sharing import Borrowed
 from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
 from samestep.checkpoint.structure import tied_differences
-from samestep.checkpoint.tree import Encoder, copied
+from samestep.checkpoint.tree import copied
 from samestep.checkpoint.weights import bullet_list
 from samestep.data.feed import Feed
 from samestep.data.plan import StepSamples, comparable, digest, membership
