@@ -23,6 +23,8 @@ from samestep.distributed.tensors import buckets, flatten, take_gradients
 
 # Two halves at least, so that one is under way while the other is computed.
 _LEAST_BUCKETS = 2
+# A small first one puts a slow link to work early.
+_FIRST_BYTES = 1 << 20
 _MOST_MISTAKES = 2
 
 
@@ -71,8 +73,14 @@ class Schedule:
     def begin_anew(self, holders: Sequence[Tensor]) -> None:
         self.forms, self.turns, self._mistakes = _forms(holders), [], Counter()
         self._flats.clear()
-        last, share = len(holders) - 1, sum(each.nbytes for each in holders) // _LEAST_BUCKETS
-        self.buckets = [[last - n for n in each] for each in buckets(holders[::-1], share)]
+        order, total = list(reversed(range(len(holders)))), sum(each.nbytes for each in holders)
+        self.buckets = []
+        if total >= 4 * _FIRST_BYTES:
+            first = min(buckets([holders[index] for index in order], _FIRST_BYTES))
+            self.buckets.append([order[place] for place in first])
+            order = [index for index in order if index not in self.buckets[0]]
+        rest = buckets([holders[index] for index in order], total // _LEAST_BUCKETS)
+        self.buckets += [[order[place] for place in bucket] for bucket in rest]
 
     def learn(self, order: Sequence[int], needed: Collection[int], stale: Collection[int]) -> None:
         self._mistakes.update(stale)
