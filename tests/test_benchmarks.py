@@ -26,6 +26,12 @@ def quick(folder, only, processes):
     return done.stdout, json.loads(path.read_text())
 
 
+def test_the_wait_for_a_save_is_measured_and_a_bad_link_refused(tmp_path):
+    [finding] = quick(tmp_path, "save", 1)[1]["save"]
+    assert "The wait for a checkpoint" in finding["what"]
+    assert "a rate such as 1gbit" in run("benchmarks", "--link", "fast").stderr
+
+
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
     return quick(tmp_path_factory.mktemp("benchmark"), "demo,digits-samples,joint", 2)

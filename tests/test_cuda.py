@@ -9,6 +9,7 @@ from torch import nn
 import samestep as ss
 from samestep import Mean
 from tests import noisy_job, reference, tagging
+from tests.modules.test_mesh import whole
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.gpu
@@ -99,3 +100,26 @@ def test_running_out_of_memory_is_survived():
     with pytest.warns(ss.SamestepWarning, match="micro_batch=4"):
         *_, learner = steps_on_gpu(greedy)
     assert learner.updates == 3
+
+
+def train_wide(sharded):
+    torch.manual_seed(0)
+    data = torch.randn(21, 512, dtype=torch.float64)
+    layers = [each for _ in range(4) for each in (nn.Linear(512, 512), nn.Dropout(0.1), nn.Tanh())]
+    model = nn.Sequential(*layers).to(ss.device(), torch.float64)
+    if sharded:
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model)
+    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.5), clip_norm=0.01)
+    plan = ss.Plan(21, batch_size=10, epochs=2)
+    with ss.Run(plan, data, state={"net": learner}, micro_batch=2) as run:
+        for step in run:
+            step.update(learner, lambda x: {"loss": Mean(model(x) ** 2), "x": ss.Collect(x)})
+    return {name: value.cpu() for name, value in whole(model).items()}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("sharded", [False, True])
+def test_buckets_and_shards_over_nccl_give_the_steps_of_one_gpu(sharded):
+    assert_close(ss.launch(train_wide, sharded, processes=2), train_wide(False), 1e-10)
