@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samestep.data.step_input import MicroBatch
+from samestep.devices.transfers import Reader
 from samestep.distributed.communicator import Communicator
-from samestep.distributed.tensors import is_sharded, local, local_gradients
+from samestep.distributed.tensors import distinct_shards, is_sharded, local, local_gradients
+from samestep.engine.overlap import Schedule
 from samestep.engine.plain_sum import PlainSum
 from samestep.engine.tree_sum import TreeSum
 from samestep.errors import InputError
@@ -28,6 +32,7 @@ class Gradients:
         *,
         is_cut: bool,
         bitwise: bool,
+        schedule: Schedule | None = None,
     ) -> None:
         self._comm = comm
         self._parameters = parameters
@@ -40,7 +45,7 @@ class Gradients:
         self.reducer = (
             TreeSum(comm, modules, self._holders)
             if bitwise
-            else PlainSum(comm, modules, parameters, self._holders)
+            else PlainSum(comm, modules, parameters, self._holders, schedule)
         )
 
     def hide(self) -> None:
@@ -50,7 +55,16 @@ class Gradients:
             for parameter, _ in self._hidden:
                 parameter.grad = None
 
-    def show(self) -> None:
+    def add(self, roots: list[Tensor], gradients: list[Tensor], micro_batch: MicroBatch) -> None:
+        """Run a micro-batch's backward pass."""
+        self._show()
+        if roots:
+            with self.reducer.last_backward() if micro_batch.is_last else nullcontext():
+                torch.autograd.backward(roots, gradients)
+        self._widen()
+        self.reducer.take(micro_batch)
+
+    def _show(self) -> None:
         for parameter in [p for p in self._parameters if p.grad is not None]:
             if local(parameter.grad).any():
                 raise InputError(
@@ -62,27 +76,25 @@ class Gradients:
         for parameter, held in self._hidden:
             parameter.grad = held
 
-    def take(self, ordinal: int) -> None:
-        """Note that a micro-batch has added to `.grad`."""
-        self._widen()
-        self.reducer.take(ordinal)
-
     def take_once(self, ordinal: int) -> None:
-        """`take`, for a gradient that every rank computed alike."""
+        """Note that `.grad` holds a gradient that every rank computed alike."""
         self._widen()
         self.reducer.take_once(ordinal)
 
-    def norms(self) -> list[Tensor]:
-        """The norm of each gradient's local part, in order, as flat tensors."""
-        return _norms(local_gradients(self._holders))
+    def norms(self, reader: Reader) -> list[float]:
+        """The norm of each gradient's local part, in order, once `reader` has read."""
+        found: list[float] = []
+        norms = _norms(local_gradients(self._holders))
+        reader.add(norms, lambda *read: found.extend(n for each in read for n in each.tolist()))
+        return found
 
     def share_of_norm(self, norms: list[float]) -> float:
         """This rank's part, such that each distinct element counts once over all ranks."""
         holders: list[Any] = [holder for holder in self._holders if holder.grad is not None]
-        rank, size = self._comm.rank, self._comm.size
+        rank, size = self._comm.job.rank, self._comm.job.size
         return math.hypot(
             *(
-                norm * math.sqrt(holder.device_mesh.shape[-1] / size)
+                norm * math.sqrt(distinct_shards(holder) / size)
                 if is_sharded(holder)
                 else (0.0 if rank else norm)
                 for norm, holder in zip(norms, holders, strict=True)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.data.planned import PlannedStep
 from samestep.data.step_input import StepInput
@@ -59,9 +60,14 @@ class Job:
         """Opens a message about this job."""
         return self.step.label[0].upper() + self.step.label[1:]
 
-    @property
+    @cached_property
     def is_on_cpu(self) -> bool:
-        return not self.modules.sharded and all(each.is_cpu for each in self.parameters)
+        return not self.modules.has_shards and all(each.is_cpu for each in self.parameters)
+
+    @property
+    def syncs_batch_norm(self) -> bool:
+        """On GPUs, a collective of ours could then overtake one of its own, and both would hang."""
+        return not self.is_grouped and bool(self.modules.of_type(nn.SyncBatchNorm))
 
     def untrained(self) -> list[Tensor]:
         """The modules' other parameters that a backward pass may reach."""

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from samestep.data.history import History
-from samestep.data.prefetch import Prefetcher
+from samestep.data.prefetch import Prefetcher, Workers
 from samestep.data.source import Request, evaluation_request, seed_evaluation
+from samestep.devices.accelerator import has_streams
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.integrations.counts import as_number
 from samestep.integrations.plans import is_shuffled
 from samestep.lightning import compat
 from samestep.lightning.counting import Counter, loss_of
@@ -24,10 +26,11 @@ from samestep.lightning.loaders import (
     Options,
     StandIn,
     has_own_batches,
-    unused_worker_settings,
 )
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
+from samestep.modules.snapshot import Snapshot
+from samestep.modules.wrappers import Modules
 from samestep.noise.draws import Draws
 
 
@@ -49,6 +52,8 @@ class Evaluations:
         self.notify = notify
         self.fetched: list[tuple[int, int, bool]] = []
         """Of each batch loaded since the last step: its place, rows, and if all ranks have one."""
+        self.ends_early = False
+        """Whether the latest batch's loader gives other ranks one more than this one."""
         self.between_batches: Callable[[], None] = lambda: None
         self.loaders: WeakSet[EvaluationLoader] = WeakSet()
         self.draws: Draws | None = None
@@ -62,6 +67,11 @@ class Evaluations:
     @property
     def keys_by_sample(self) -> bool:
         return self._history.noise == "sample"
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self._module.trainer.strategy.root_device
+        return device
 
     def attach(self, trainer: Any, undo: ExitStack) -> None:
         loops = trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
@@ -106,7 +116,7 @@ class Evaluations:
             self.between_batches()
         if self._tally is None or place == 0:
             self._tally = Tally(self._module, self.comm, self.notify, training=False)
-        tally, weight = self._tally, self._count(batch, rows)
+        tally, weight = self._tally, as_number(self._count(batch, rows))
         tally.metrics.count, tally.may_sync = weight, is_on_all_ranks
         with tally.listening():
             with self.draws or nullcontext():
@@ -114,6 +124,11 @@ class Evaluations:
             # With no `count`, a `batch_size` is all that says what this loss is a mean of.
             tally.end_batch(weight, rows, loss_of(output) if self._count.is_given else None)
         if place + 1 == lengths[args[-1] if len(lengths) > 1 else 0]:
+            if self.ends_early and (modules := Modules([self._module])).sharded:
+                # Other ranks have one more batch, for which they gather this rank's shards.
+                tally.is_muted = True
+                with Snapshot(modules, thorough=True).undoing(), tally.listening():
+                    run(batch, *args)
             for name, entry, value, _ in tally.gather("the end of an evaluation loader"):
                 how = entry.how._replace(on_step=False)
                 if entry.how.on_step:
@@ -136,13 +151,12 @@ class EvaluationLoader(StandIn):
             raise raised_on_all_ranks(
                 InputError(f"{problem}, but Lightning needs a batch on each. Use fewer.")
             )
-        if unused := " and ".join(unused_worker_settings(loader)):
-            evaluations.notify(f"An evaluation loader's workers run with the default {unused}.")
         evaluations.loaders.add(self)
         self._evaluations = evaluations
         self._batches = batches[comm.rank :: comm.size]
         self._shared = len(batches) // comm.size
         """How many batches every rank has."""
+        self._ends_early = len(self._batches) * comm.size < len(batches)
         self._source = source
         self._stream: Prefetcher | None = None
         self._is_midway = False
@@ -157,8 +171,8 @@ class EvaluationLoader(StandIn):
         if self._stream is None:
             order = cycle(self._batches) if loader.persistent_workers else self._batches
             requests = ((None, self._request(indices)) for indices in order)
-            pin = loader.pin_memory and torch.accelerator.is_available()
-            self._stream = Prefetcher(self._source, requests, loader.num_workers, pin)
+            pin = loader.pin_memory and has_streams(evaluations.device)
+            self._stream = Prefetcher(self._source, requests, Workers.of(loader), pin)
         stream = self._stream
         for place, indices in enumerate(self._batches):
             self._is_midway = True
@@ -167,6 +181,7 @@ class EvaluationLoader(StandIn):
             if not (self._is_midway or loader.persistent_workers):
                 self.close()
             evaluations.fetched.append((place, len(indices), place < self._shared))
+            evaluations.ends_early = self._ends_early
             evaluations.draws = seed_evaluation(
                 evaluations.seed, np.array(indices), keys_by_sample=evaluations.keys_by_sample
             )

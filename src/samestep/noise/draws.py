@@ -12,14 +12,16 @@ import numpy as np
 import torch
 
 from samestep.arguments import Integers
+from samestep.devices.accelerator import is_capturing
 from samestep.errors import InputError
 from samestep.noise import compat
 from samestep.noise.counters import Draw, Grid
 from samestep.noise.report import UNLIKE_COMPILED, Report, Surprise
 from samestep.noise.rules import Call, Rule, Rules, Shape, Site, Tie, host_site, kernel_site
+from samestep.noise.splits import Split, Window
 from samestep.noise.stack import Place, locate
 from samestep.rng import seeds
-from samestep.rng.generators import default_generator, device_has_drawn, host_has_drawn, seed_host
+from samestep.rng.generators import device_has_drawn, host_has_drawn, initial_seed, seed_host
 from samestep.rng.keys import Keys, Purpose, key, keys
 
 
@@ -42,6 +44,7 @@ class Keyed(NamedTuple):
     key: int
     row: int | None = None
     is_off: bool = False
+    window: Window | None = None
 
 
 class Draws:
@@ -55,6 +58,7 @@ class Draws:
         self.modules: Mapping[int, int] = {}
         self.held: Keyed | None = None
         """Stands for the next draw, which an operator that has keyed it is about to make."""
+        self.split: Split | None = None
         self._seed = torch.default_generator.initial_seed()
         self._state: _State | None = None
         if rules.by_site:
@@ -107,13 +111,16 @@ class Draws:
     def _draw(self, keyed: Keyed, shape: Shape, device: torch.device, kind: str) -> Draw:
         assert self._state is not None
         rule, grids = keyed.rule, self._state.grids
-        name = rule[:3], rule.from_end, keyed.shape, keyed.row, keyed.is_off, device
+        name = rule[:3], rule.from_end, keyed.shape, keyed.row, keyed.is_off, keyed.window, device
         if name not in grids:
             grids[name] = Grid(self._vectors(keyed, self._samples), self.step_key, device)
         return Draw(shape, grids[name], keyed.key, keyed.is_off)
 
     def _vectors(self, keyed: Keyed, samples: Keys) -> list[Keys]:
         vectors = keyed.rule.counters(keyed.shape, samples[keyed.row :], self.lengths)
+        if keyed.window is not None:
+            axis, start, stop = keyed.window
+            vectors[axis] = vectors[axis][start:stop]
         return [np.zeros_like(vector) for vector in vectors] if keyed.is_off else vectors
 
     def keyed(self, shape: Shape, device: torch.device, kind: str) -> Keyed | None:
@@ -122,7 +129,7 @@ class Draws:
             return held
         if self._is_reseeded(device):
             return None
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if device.type != "cpu" and is_capturing(device):
             raise InputError(
                 "A CUDA graph would replay one step's noise for ever. Compile without "
                 '`mode="reduce-overhead"`, or pass `noise="micro_batch"`.'
@@ -132,8 +139,10 @@ class Draws:
         ticket = state.ticket.random_(generator=torch.default_generator).item(), shape
         if ticket not in state.made:
             place = locate(self._root, self.modules, self.rows.purpose)
-            call = self._call(place, shape, kind)
-            state.made[ticket] = call and self._apply(call, shape)
+            whole, window = self.split.widened(shape) if self.split else (shape, None)
+            call = self._call(place, whole, kind)
+            keyed = call and self._apply(call, whole)
+            state.made[ticket] = keyed._replace(window=window) if keyed and window else keyed
         return state.made[ticket]
 
     def sample_keys(self, keyed: Keyed) -> list[int]:
@@ -171,7 +180,7 @@ class Draws:
                 if rule.tie is Tie.NONE:
                     self._state = self._state or _State()
                     self._state.report.untied[rule.line] = rule
-            elif looks and (host_has_drawn(self._seed) if site is host else device_has_drawn()):
+            elif looks and (host_has_drawn if site is host else device_has_drawn)(self._seed):
                 self._state = self._state or _State()
                 self._state.report.surprises[site] = self._surprise((), "")
 
@@ -185,9 +194,9 @@ class Draws:
 
     def _is_reseeded(self, device: torch.device) -> bool:
         """Code that has chosen a seed wants that seed's numbers."""
-        own = default_generator(device) if device.type == "cuda" else torch.default_generator
-        assert own is not None
-        return not self._seed == torch.default_generator.initial_seed() == own.initial_seed()
+        if self._seed != torch.default_generator.initial_seed():
+            return True
+        return device.type != "cpu" and self._seed != initial_seed(device)
 
     def _call(self, place: Place, shape: Shape, kind: str) -> Call | None:
         state = self._state

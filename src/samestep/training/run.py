@@ -7,10 +7,11 @@ from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Literal, Self
 
-from samestep.arguments import optional_whole_number, whole_number
+from samestep.arguments import optional_seconds, optional_whole_number, whole_number
 from samestep.checkpoint import pending
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
+from samestep.data.prefetch import Workers
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed import signals
 from samestep.distributed.communicator import current_communicator
@@ -19,6 +20,7 @@ from samestep.errors import InputError
 from samestep.loggers.progress import say
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
+from samestep.modules.mesh import data_parallel
 from samestep.rng.generators import preserved
 from samestep.training.bitwise import refuse_unrepeatable, repeatable_kernels, what_bits_depend_on
 from samestep.training.directory import RunDirectory
@@ -42,6 +44,8 @@ class Run:
         micro_tokens: The most rows x longest length in a micro-batch; needs the plan's `lengths`.
         collate: Makes a batch of a list of samples. By default torch's.
         workers: Loader processes for each rank.
+        prefetch_factor: How many micro-batches each worker loads ahead. By default 2.
+        worker_timeout: The most seconds to wait for a worker's batch. By default no limit.
         directory: Holds `metrics.jsonl` and the checkpoints. The run resumes from it.
         keep: How many numbered checkpoints to keep. By default all.
         loggers: Trackers that also get what is logged.
@@ -50,6 +54,8 @@ class Run:
         accept: Outcomes of the audit, as `audits` spells them, that are not to stop the run.
         noise: What keys dropout and other noise: each `"sample"`, alike on any layout, or each
             `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
+        mesh: The model's `DeviceMesh`. Ranks along a dimension named `"tp"` get the same samples.
+            By default that is read from the parameters.
         progress: Whether rank 0 shows progress.
     """
 
@@ -63,6 +69,8 @@ class Run:
         micro_tokens: int | None = None,
         collate: Collate | None = None,
         workers: int = 0,
+        prefetch_factor: int | None = None,
+        worker_timeout: float | None = None,
         directory: str | os.PathLike[str] | None = None,
         keep: int | None = None,
         loggers: Any = None,
@@ -70,6 +78,7 @@ class Run:
         audit: bool = True,
         accept: Collection[str] = (),
         noise: Literal["sample", "micro_batch"] = "sample",
+        mesh: Any = None,
         progress: bool = True,
     ) -> None:
         self._comm = comm = current_communicator("`Run`")
@@ -80,16 +89,17 @@ class Run:
             modules = self._state.modules()
             modules.reshard()
             modules.refuse_unsupported(comm.size)
+            self._replicas = replicas = data_parallel(comm, modules, mesh)
             layout = make_layout(
-                comm, modules, micro_batch, micro_tokens, spec.lengths, bitwise=bool(bitwise)
+                replicas, modules, micro_batch, micro_tokens, spec.lengths, bitwise=bool(bitwise)
             )
-            workers = whole_number("workers", workers, least=0)
+            loading = _checked_workers(workers, prefetch_factor, worker_timeout)
             source, history = Source(dataset, collate), History(checked_noise(noise))
-            self._feed = make_feed(spec, source, layout, comm, modules, workers, history)
+            self._feed = make_feed(spec, source, layout, replicas, modules, loading, history)
             if bitwise:
                 refuse_unrepeatable(modules, self._feed.layout)
             self._updates = Updates(
-                self._feed, comm, self._state, audits=bool(audit), accept=accept
+                self._feed, replicas, self._state, audits=bool(audit), accept=accept
             )
             self._directory = self._make_directory(directory, optional_whole_number("keep", keep))
             path = self._directory.path if self._directory else None
@@ -132,6 +142,11 @@ class Run:
                 dataset, fn, micro_batch, micro_tokens, lengths, collate, label
             )
 
+    def wait_for_save(self) -> None:
+        """Return once the checkpoints of earlier steps are in place. Any rank may call alone."""
+        if self._directory and self._resources is not None:
+            self._directory.saver.wait()
+
     def __enter__(self) -> Self:
         if self._was_entered:
             raise InputError("A `Run` can be entered once. Make a new one to go on.")
@@ -143,7 +158,7 @@ class Run:
                 stack.enter_context(repeatable_kernels())
             if self._directory:
                 self._resume(self._directory, stack)
-            self._state.copy_from_main(self._comm, resumed=self._finished_steps > 0)
+            self._state.copy_from_main(self._replicas, resumed=self._finished_steps > 0)
             if self._comm.rank == 0 and not self._is_finished:
                 self._outputs.open(stack, self._plan, self._finished_steps)
             self._comm.exchange("the start of the run", None)
@@ -173,6 +188,7 @@ class Run:
             with self._resources, self._comm.together():
                 step = self._open_step
                 self._end_step()
+                self.wait_for_save()
                 self._comm.exchange("the end of the run", None)
                 self._stop_if_asked(step)
         finally:
@@ -212,7 +228,8 @@ class Run:
                 yield Step(step, self._updates.update, versions)
             except GeneratorExit:
                 # A `break` looks like an exception from here, so the step is committed later.
-                step.at_break = (step.updates, self._state.versions())
+                if not step.has_ended:
+                    step.at_break = (step.updates, self._state.versions())
                 raise
 
     def _end_step(self) -> None:
@@ -232,10 +249,12 @@ class Run:
         self._finished_steps, self._is_finished = number, step.is_last or step.finishes
         if self._comm.rank == 0:
             self._outputs.report(step)
+        if self._directory:
+            self._directory.saver.raise_failure()
         if saves:
             self._save(saves, step)
         elif self._directory and number == self._first_step:
-            self._directory.require_savable()  # Optimizers and the loop have now filled it.
+            self._directory.expect_saves()  # Optimizers and the loop have now filled it.
         self._stop_if_asked(step)
 
     def _save(self, names: list[str | None], step: StepRecord | None) -> None:
@@ -250,13 +269,20 @@ class Run:
                 )
         self._outputs.flush()
         for_good = step is not None and step.finishes
-        self._directory.save(self._finished_steps, names, self._updates.audits, for_good=for_good)
+        # With no step to follow, a copy would gain nothing.
+        waits = (
+            self._is_finished or bool(self._comm.agreed_signal) or not step or bool(step.at_break)
+        )
+        self._directory.save(
+            self._finished_steps, names, self._updates.audits, for_good=for_good, waits=waits
+        )
         self._saved_step = self._finished_steps
 
     def _stop_if_asked(self, step: StepRecord | None) -> None:
         if number := self._comm.agreed_signal:
             if self._saved_step < self._finished_steps:
                 self._save([None], step)
+            self.wait_for_save()
             if self._comm.rank == 0:
                 say(f"stopped and saved at step {self._finished_steps}; run again to go on")
             signals.stop(number)
@@ -298,3 +324,11 @@ def _require_matching(plan: Any, dataset: Any) -> None:
             f"The dataset has {size:,} samples, but the plan was made for {spec_of(plan).size:,}. "
             "Use `Plan(len(dataset), ...)`, with the whole dataset on every rank."
         )
+
+
+def _checked_workers(number: Any, prefetch_factor: Any, timeout: Any) -> Workers:
+    return Workers(
+        whole_number("workers", number, least=0),
+        optional_whole_number("prefetch_factor", prefetch_factor),
+        optional_seconds("worker_timeout", timeout) or 0,
+    )

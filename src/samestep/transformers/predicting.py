@@ -13,12 +13,14 @@ from transformers.trainer_pt_utils import find_batch_size, nested_concat, nested
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from samestep.data.batches import map_leaves, to_device
+from samestep.data.prefetch import Workers
 from samestep.data.source import Source
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.layout import make_layout
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
-from samestep.losses.terms import Mean
+from samestep.integrations.shards import require_data_parallel
+from samestep.losses.terms import Mean, Sum, Term, checked
 from samestep.losses.totals import on_host
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, padding
@@ -49,19 +51,21 @@ def evaluation_loop(
     """With `give_up`, a stop signal cuts the evaluation short, and that function ends it."""
     args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
     own: list[tuple[Outputs, padding.Extents]] = []
+    modules, calls = Modules([model]), f"rank {comm.rank}'s calls"
 
-    def predict(loaded: Any) -> dict[str, Mean]:
-        if give_up and comm.own_signal:
+    def predict(loaded: Any) -> dict[str, Term]:
+        if give_up and comm.own_signal and not modules.in_lockstep:
             return {}
         batch, extents = (loaded, {}) if loss_only else loaded
         unchanged = map_leaves(batch, lambda leaf: leaf)  # A loss may pop the labels.
         with local_losses(), compat.without_seq2seq_padding(trainer):
             loss, logits, labels = trainer.prediction_step(model, batch, loss_only, ignore_keys)
-        terms = {}
+        # Fillers repeat a batch to keep a sharded model's ranks in step, and come last.
+        terms: dict[str, Term] = {calls: Sum(torch.ones(1, device="cpu"))}
         if loss is not None:
             count = counter(unchanged)
-            terms["loss"] = Mean.from_mean(loss, count)
-            counter.verify(loss, count, unchanged.get("labels"))
+            mean = Mean.from_mean(loss, count)
+            terms["loss"] = checked(mean, counter.verify(loss, count, unchanged.get("labels")))
         if not loss_only:
             outputs = _outputs(trainer, unchanged, loss, logits, labels)
             own.append((map_leaves(outputs, on_host), extents))
@@ -77,9 +81,7 @@ def evaluation_loop(
                 f"The evaluation loader's {sampler_name(batching)} would be dropped, because "
                 "every sample is evaluated once. Remove it, and pass the samples as a dataset."
             )
-        modules = Modules([model])
-        if modules.in_lockstep and not loss_only:
-            raise InputError("Predictions of a sharded model are not supported. Use `Run`.")
+        require_data_parallel(comm, modules)
         # A model gives one loss for a batch, so only a batch of one gives each sample's own.
         rows = 1 if "loss" in args.include_for_metrics and not loss_only else batching.batch_size
         layout = make_layout(comm, modules, rows, None, None)
@@ -87,11 +89,12 @@ def evaluation_loop(
         trainer.callback_handler.eval_dataloader = loader
         collate = loader.collate_fn
         collate = collate if loss_only else partial(padding.collate_and_measure, collate)
-        source, workers = Source(loader.dataset, collate), loader.num_workers
+        source, workers = Source(loader.dataset, collate), Workers.of(loader)
         noise = args.seed, keys_by_sample
         result = Evaluation(comm, modules, source, None, layout, *noise, workers).run(predict)
     if give_up:
         give_up()
+    del own[int(result.get(calls, 0)) :]
     # With no lengths the ranks take consecutive stretches, so this is dataset order.
     batches = _unpadded(
         trainer, [each for r in comm.exchange("the predictions", own) for each in r]

@@ -19,11 +19,6 @@ _REPLACED_METHODS = {
     "get_batch_samples": "Pass a custom denominator as `count`.",
     compat.COUNT_METHOD: "Pass a custom denominator as `count`.",
 }
-_LOADER_DEFAULTS = {
-    "dataloader_prefetch_factor": None,
-    "dataloader_multiprocessing_context": None,
-    "dataloader_in_order": True,
-}
 
 
 def refuse_overrides(kind: type, ours: type) -> None:
@@ -61,10 +56,9 @@ def refuse_unsupported(trainer: Any) -> None:
     parallelism = getattr(accelerator, "parallelism_config", None)
     other_reducers = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
-        "Trainer's FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
-        "A model sharded at load time": trainer.is_distributed_loading_by_transformers,
+        "FSDP of version 1": trainer.is_fsdp_enabled and not accelerator.is_fsdp2,
         "Tensor or context parallelism": parallelism and parallelism.non_data_parallel_size > 1,
-        "XLA": args.device.type == "xla",
+        "XLA": args.device.type == "xla" or trainer.is_fsdp_xla_enabled,
         "DataParallel over several GPUs": args.n_gpu > 1,
     }
     for name, is_used in other_reducers.items():
@@ -72,7 +66,7 @@ def refuse_unsupported(trainer: Any) -> None:
             raise InputError(
                 f"{name} combines losses or gradients in its own way, which SameStepTrainer does "
                 "not support. Start one process for each GPU with torchrun, or choose one GPU "
-                "with CUDA_VISIBLE_DEVICES. To shard a model, use `samestep.Run` and `fully_shard`."
+                "with CUDA_VISIBLE_DEVICES. To shard a model, use FSDP2."
             )
     optimizer = str(getattr(args.optim, "value", args.optim))
     if optimizer.endswith(("lomo", "layerwise")):
@@ -83,11 +77,7 @@ def refuse_unsupported(trainer: Any) -> None:
 
 
 def warn_of_unused(args: Any) -> None:
-    notes = [
-        f"`{name}` is not used in samestep's own loading"
-        for name, default in _LOADER_DEFAULTS.items()
-        if getattr(args, name) != default
-    ]
+    notes = []
     if args.ignore_data_skip:
         notes.append("`ignore_data_skip` is not used: a resume starts at its step at no cost")
     if not args.average_tokens_across_devices:

@@ -58,7 +58,7 @@ def remainder_test(code: CodeType, offset: int) -> int | None:
     instructions = _instructions(code)
     lines: list[int | None] = [i.positions.lineno if i.positions else None for i in instructions]
     remainders = {line for i, line in zip(instructions, lines, strict=True) if i.argrepr == "%"}
-    for jump, line in reversed(list(zip(instructions, lines, strict=True))):
+    for jump, line in zip(instructions[::-1], lines[::-1], strict=True):
         if jump.offset < offset and line in remainders and jump.opname.startswith("POP_JUMP"):
             # Without going round the loop, one branch leads to the instruction and one may not.
             heads = [

@@ -99,7 +99,7 @@ class GroupAuditor:
                     return _Verdict(None)
                 calls = _split_calls(probe, job.modules, rows)
         except (Exception, IteratorUsed) as error:
-            if is_out_of_memory(error) and job.modules.sharded and self._comm.size > 1:
+            if is_out_of_memory(error) and job.modules.has_shards and self._comm.job.size > 1:
                 error.add_note("The audit ran out of memory under FSDP. Pass `audit=False`.")
                 raise
             return _Verdict(None)
@@ -166,8 +166,8 @@ def _has_own_rule(probe: Probe, modules: Modules, rows: Rows) -> bool:
             layer.running_mean.add_(shift)
             layer.running_var.add_(shift)
         chain = Chain(modules)
-        start, measured = chain.read(), probe.run(rows, Trial())
-        end = chain.read()
+        measured = probe.run(rows, Trial())
+        start, end = chain.read_now()
         pairs = zip(tracking_layers(modules), start.calls, end.calls, strict=True)
         moved = [layer for layer, before, after in pairs if before != after]
         return measured, end.values, chain.kept(end) * start.values, moved

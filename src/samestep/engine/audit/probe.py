@@ -129,7 +129,7 @@ class Probe:
                 keys = [k if isinstance(k, str) else max(k, -1) for k in shape.keys]
                 chosen = [p for k, p in zip(keys, parts, strict=True) if trial.key in (k, None)]
                 live = [part for part in chosen if not part.divides_by_zero]
-                roots = weighted(live, [1.0] * len(live), 1.0, waits=True)
+                roots = weighted(live, [1.0] * len(live), 1.0, guards=False)
                 self._external.look(roots.tensors)
                 if roots.tensors:
                     with self._computing():
@@ -141,8 +141,8 @@ class Probe:
                 leaf.grad = None
         counts = [float(part.divisor) for part in chosen if part.divisor is not None]
         count = sum(counts) if counts else None
-        if job.modules.sharded:
-            answers = self._comm.exchange("the audit (a gradient)", (sketch, count))
+        if job.modules.has_shards:
+            answers = self._comm.job.exchange("the audit (a gradient)", (sketch, count))
             sketch, count = np.sum([each for each, _ in answers], 0), answers[0][1]
         self.keys.update(shape.keys)
         after = host_state()

@@ -26,6 +26,12 @@ def find(case: Case) -> None:
         total = evaluation.contents.total()
         if not expected or total % expected == 0:
             continue  # Every rank may evaluate everything.
+        beside = (e for e in whole if e.position == evaluation.position and e is not evaluation)
+        if any(
+            len(e.contents.keys() - evaluation.contents.keys()) == expected - total > 0
+            for e in beside
+        ):
+            continue  # A second pass takes the samples that did not divide among the ranks.
         if total < expected:
             evidence = f"The evaluation sees {total} of its {expected} samples."
         elif (reason := _stays_in(case)) is not None:
