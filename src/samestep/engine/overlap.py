@@ -66,7 +66,9 @@ class Schedule:
         flat = self._flats.get(bucket)
         if flat is not None and is_unshared(flat):
             copy_each(unflatten(flat, tensors), tensors)
-        elif (flat := flatten(tensors)).is_cpu:
+            return flat.detach()
+        flat = flatten(tensors)
+        if flat.is_cpu:
             self._flats[bucket] = flat
         return flat.detach()
 
