@@ -190,3 +190,68 @@ def test_noise_of_an_unknown_split_stops(ranks):
 
     for error in ranks.errors(4, run):
         assert "tensor parallelism has split" in str(error)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(4, 16), nn.RMSNorm(2), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.down(self.norm(self.up(x).unflatten(-1, (-1, 2))).flatten(1))
+
+
+def train_heads(styles, loss, sharded=False):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    torch.manual_seed(0)
+    model, data = Heads().double(), torch.randn(7, 4).double()
+    if styles:
+        parallel.parallelize_module(model, (mesh := mesh_of(dp=2, tp=2))["tp"], styles(parallel))
+    if sharded:
+        fully_shard(model, mesh=mesh["dp"] if styles else None)
+    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.1, foreach=False))
+    plan = ss.Plan(7, batch_size=7, epochs=2)
+    with ss.Run(plan, data, state={"net": learner}, micro_batch=3, progress=False) as run:
+        results = [dict(step.update(learner, lambda x: loss(model, x))) for step in run]
+    return whole(model), results
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_parameter_on_split_activations_stops_until_it_is_in_the_plan(ranks, sharded):
+    def loss(model, x):
+        return Mean(model(x) ** 2)
+
+    def linears(parallel):
+        return {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+
+    def with_norm(parallel):
+        style = parallel.SequenceParallel(sequence_dim=1, use_local_output=True)
+        return linears(parallel) | {"norm": style}
+
+    for error in ranks.errors(4, train_heads, linears, loss, sharded):
+        assert "Step 1" in str(error)
+        assert "a copy of `norm.weight`," in str(error)
+    assert_close(ranks(4, train_heads, with_norm, loss, sharded)[3], train_heads(None, loss))
+
+
+def test_terms_take_a_dtensor_whole(ranks):
+    def loss(model, x):
+        out = model.up(x)
+        mean = Mean(out**2, where=x[:, :1] > 0)
+        return {"loss": mean, "sum": ss.Sum(out), "rows": ss.Collect(out)}
+
+    def styles(parallel):
+        return {"up": parallel.ColwiseParallel(use_local_output=False)}
+
+    assert_close(ranks(4, train_heads, styles, loss)[3], train_heads(None, loss))
+
+
+def test_a_penalty_on_sharded_weights_stops(ranks):
+    def loss(model, x):
+        penalty = Mean.from_mean(model.up.weight.square().sum(), len(x))
+        return penalty + Mean(model(x).square().sum(1))
+
+    for error in ranks.errors(2, train_heads, None, loss, True):
+        assert "outside its module's forward pass" in str(error)

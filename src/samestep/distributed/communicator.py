@@ -55,10 +55,8 @@ class Communicator:
         """A CPU group of our own, which the user's and FSDP's collectives cannot disturb."""
         self.on_device: dist.ProcessGroup | None = None
         """The group for an accelerator's tensors; None is the default one."""
-        self.job = self
-        """All processes, where these are only one of each replica of a split model."""
         self.peers: frozenset[int] = frozenset()
-        """In that case, the job's ranks that hold the same part as this one."""
+        """In a split model, the job's ranks that hold the same part as this one."""
         self.views: dict[Any, Communicator] = {}
         """The job's replicas for each way of splitting a model, since their groups are costly."""
         self.timeout = timeout
@@ -76,6 +74,11 @@ class Communicator:
         self._transport: GlooTransport | SocketTransport | None = (
             None if control is None else GlooTransport(control)
         )
+
+    @property
+    def job(self) -> "Communicator":
+        """All processes, where these are only one of each replica of a split model."""
+        return self
 
     @property
     def is_main(self) -> bool:

@@ -17,7 +17,7 @@ class Replicas(Communicator):
 
     def __init__(self, job: Communicator, replicas: tuple[tuple[int, ...], ...]) -> None:
         super().__init__(None, job.timeout)
-        self.job, self.size = job, len(replicas)
+        self._job, self.size = job, len(replicas)
         self.rank = next(n for n, ranks in enumerate(replicas) if job.rank in ranks)
         self.parts = replicas
         """The job's ranks that hold each replica."""
@@ -29,6 +29,10 @@ class Replicas(Communicator):
             dist.new_subgroups_by_enumeration(peers, job.timeout, backend)[0]
             for backend in ("gloo", None)
         )
+
+    @property
+    def job(self) -> Communicator:
+        return self._job
 
     def exchange(self, tag: str, payload: T) -> list[T]:
         return self.of_replicas(self.job.exchange(tag, payload))

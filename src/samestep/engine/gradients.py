@@ -101,6 +101,11 @@ class Gradients:
             )
         )
 
+    def by_parameter(self, norms: list[float]) -> dict[int, float]:
+        """`norms`, by the index of each one's parameter."""
+        used = [index for index, holder in enumerate(self._holders) if holder.grad is not None]
+        return dict(zip(used, norms, strict=True))
+
     def finish(self, factor: float) -> None:
         """Leave the sum times `factor` in each parameter's `.grad`."""
         if factor != 1 and (gradients := local_gradients(self._holders)):

@@ -63,7 +63,7 @@ class PlainSum:
         self._comm = comm
         self._modules = modules
         self._parameters = holders
-        self._shards = ShardUsage(modules.sharded, trained) if modules.sharded else None
+        self._shards = ShardUsage(modules.sharded, trained, comm.size) if modules.sharded else None
         self._separate: list[Tensor | None] = []
         self._overlap = None
         # Buckets that are under way must be matched, even if the next would take another way.

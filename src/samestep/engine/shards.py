@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.distributed.tensors import is_sharded
+from samestep.errors import InputError
 from samestep.modules.wrappers import fsdp_groups
 
 Slot = tuple[nn.Module, str, int]
@@ -18,8 +19,9 @@ Slot = tuple[nn.Module, str, int]
 class ShardUsage:
     """The shards get zeros if unused, so use is seen on the whole copies that FSDP swaps in."""
 
-    def __init__(self, sharded: Sequence[Any], parameters: Sequence[Tensor]) -> None:
+    def __init__(self, sharded: Sequence[Any], parameters: Sequence[Tensor], replicas: int) -> None:
         self._sharded = sharded
+        self._replicas = replicas
         self._parameters = parameters
         self._watched: set[int] = set()
         self._used: set[int] = set()
@@ -44,6 +46,10 @@ class ShardUsage:
 
         with ExitStack() as undo:
             for module in self._sharded:
+                for group in fsdp_groups(module) if self._replicas > 1 else ():
+                    for each in group.fsdp_params:
+                        if each.sharded_param.requires_grad:
+                            undo.enter_context(each.sharded_param.register_hook(_refuse_shard))
                 _reduce_unused_too(module, undo)
                 module.set_requires_gradient_sync(True, recurse=False)
                 slots = [
@@ -57,6 +63,16 @@ class ShardUsage:
 
     def _mark_used(self, index: int, _: Tensor) -> None:
         self._used.add(index)
+
+
+def _refuse_shard(_: Tensor) -> None:
+    """FSDP's own gradients never pass this hook."""
+    raise InputError(
+        "The loss uses a parameter that FSDP has sharded outside its module's forward pass, as a "
+        "penalty on the weights does. Each shard would get the gradient of one rank's samples "
+        "only. Compute that term inside the module's `forward`, or use the optimizer's "
+        "`weight_decay`."
+    )
 
 
 def _reduce_unused_too(module: Any, undo: ExitStack) -> None:

@@ -41,7 +41,11 @@ from samestep.engine.passes import (
 )
 from samestep.engine.side_effects import SideEffects
 from samestep.engine.step_gradient import StepGradient, explain_no_update
-from samestep.engine.tensor_parallel import following_splits, require_equal_losses
+from samestep.engine.tensor_parallel import (
+    following_splits,
+    require_equal_copies,
+    require_equal_losses,
+)
 from samestep.errors import InputError, is_out_of_memory, raised_on_all_ranks, warn
 from samestep.losses.terms import Joint, Loss, require_loss
 from samestep.losses.totals import RankTotals, Result, TermRecorder, Totals
@@ -334,6 +338,7 @@ class StepEngine:
             both = comm.job.exchange(label, late)
             if comm.job is not comm:
                 require_equal_losses(comm, job.title, [each.terms for each, _ in both])
+                require_equal_copies(comm, job, gradients.by_parameter(norms))
             answers, shares = [each for each, _ in comm.of_replicas(both)], [n for _, n in both]
         terms, seen, statistics = zip(*answers, strict=True)
         if self.side_effects.has_missed(job, seen):

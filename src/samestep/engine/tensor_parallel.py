@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.distributed.tensors import is_sharded, local
+from samestep.distributed.tensors import is_sharded, local, ranks_of
+from samestep.engine.job import Job
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.losses.totals import RankTotals, Totals
 from samestep.noise.draws import Draws
@@ -16,6 +17,8 @@ from samestep.noise.splits import Split
 
 # The parts compute the loss from equal values, though not always with the same kernels.
 _TOLERANCE = 1e-4
+# An accelerator's backward kernels add in no fixed order, and often in 16 bits.
+_GRADIENT_TOLERANCE = {True: 1e-5, False: 1e-2}
 _STYLES = "torch.distributed.tensor"
 
 
@@ -78,3 +81,37 @@ def require_equal_losses(replicas: Any, title: str, ranks: Sequence[RankTotals])
                         "`backward`, give the parts the same micro-batches."
                     )
                 )
+
+
+def require_equal_copies(replicas: Any, job: Job, norms: dict[int, float]) -> None:
+    """A parameter that every part holds whole must get the whole gradient on each."""
+    parameters: list[Any] = job.parameters
+    parts = set(replicas.parts[replicas.rank])
+    own = {
+        index: norm
+        for index, norm in norms.items()
+        if not (is_sharded(each := parameters[index]) and parts <= ranks_of(each.device_mesh))
+    }
+    ranks = replicas.job.exchange(f"{job.step.label} (its copies)", own)
+    tolerance = _GRADIENT_TOLERANCE[job.modules.device.type == "cpu"]
+    pairs = ((ranks[first], ranks[rank]) for first, *others in replicas.parts for rank in others)
+    differing = {
+        index
+        for one, other in pairs
+        for index in one.keys() & other.keys()
+        # A gradient that is zero but for rounding has no digits to compare.
+        if abs(one[index] - other[index])
+        > tolerance * max(one[index], other[index], 1e-4 * max(one.values()))
+    }
+    if differing:
+        names = {p: name for root in job.modules.roots for name, p in root.named_parameters()}
+        found = [f"`{names.get(parameters[n], f'parameter {n}')}`" for n in sorted(differing)]
+        raise raised_on_all_ranks(
+            InputError(
+                f"{job.title}: the parts of a replica each hold a copy of {', '.join(found[:4])}, "
+                "but computed different gradients for it. It is used where the activations are "
+                "split, as a norm for each attention head is, so each has only a part of the sum. "
+                "Add its module to the plan, as `SequenceParallel(sequence_dim=the split axis, "
+                "use_local_output=True)`. No weight was changed."
+            )
+        )

@@ -10,7 +10,7 @@ from torch import Tensor
 from samestep.arguments import Integers
 from samestep.devices.transfers import upload
 from samestep.errors import InputError
-from samestep.losses.terms import Joint, functions_of
+from samestep.losses.terms import Joint, functions_of, whole
 
 
 class Encoded(NamedTuple):
@@ -36,7 +36,7 @@ def checked_rows(returned: Any, positions: Integers | None) -> list[Tensor]:
                 "matched to them. Keep samples on the first dimension; return two views of a "
                 "sample as two tensors."
             )
-    return tensors
+    return list(map(whole, tensors))
 
 
 def combine(joint: Joint, tensors: Sequence[Tensor]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -163,7 +163,7 @@ class Collect:
     def __init__(self, values: Any) -> None:
         if hasattr(values, "__array__") and getattr(values, "ndim", 0) > 0:
             numeric = isinstance(values, Tensor) or values.dtype.kind in "biufc"
-            values = torch.as_tensor(values) if numeric else list(values)
+            values = whole(torch.as_tensor(values)) if numeric else list(values)
         elif isinstance(values, Sequence) and not isinstance(values, str | bytes):
             values = list(values)
         else:
@@ -243,16 +243,22 @@ def _factor(value: Any) -> float | Tensor:
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, Tensor) and value.numel() == 1:
-        return value.reshape(())
+        single: Tensor = whole(value).reshape(())
+        return single
     raise InputError(
         f"A term can be scaled by one number only, not by {value!r:.60}. "
         "Pass per-sample weights as `Mean(values, weight=...)`."
     )
 
 
+def whole(tensor: Any) -> Any:
+    """A DTensor's own numbers are those of one part."""
+    return tensor if type(tensor) is Tensor else getattr(tensor, "full_tensor", lambda: tensor)()
+
+
 def _tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
-        return values
+        return cast(Tensor, whole(values))
     try:
         if isinstance(values, list | tuple) and any(isinstance(item, Tensor) for item in values):
             return torch.stack([torch.as_tensor(item) for item in values])  # Keeps the graph.

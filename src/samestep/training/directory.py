@@ -55,7 +55,7 @@ class RunDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the directory for this run alone. Every rank must enter."""
-        content = self._content()
+        self._content()
         if self._comm.size > 1:
             self._state.refuse_partial_metrics()
         self._beginning = Beginning(self._state.entries, self.path)
@@ -66,8 +66,6 @@ class RunDirectory:
             if self._comm.rank == 0:
                 self._lock(stack)
             self._require_shared()
-            self.saver.expect(content)
-            del content
             try:
                 yield
             except BaseException as error:
@@ -174,8 +172,10 @@ class RunDirectory:
     def leave(self) -> None:
         self._beginning.leave()
 
-    def expect_saves(self) -> None:
-        self.saver.expect(self._content())
+    def expect_saves(self, steps_done: int) -> None:
+        content = self._content()
+        if self._plan.steps - steps_done > 1:  # The last step's is written with no copy.
+            self.saver.expect(content)
 
     def _content(self) -> files.Content:
         """It raises for state that cannot be saved."""

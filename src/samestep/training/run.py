@@ -201,6 +201,8 @@ class Run:
         done, self._is_finished = directory.resume()
         self._finished_steps, self._saved_step, self._first_step = done, done, done + 1
         stack.callback(directory.leave)
+        if not self._is_finished:
+            directory.expect_saves(done)
         stack.enter_context(
             pending.offered(directory.path, lambda name: directory.unwritten(self._open_step, name))
         )
@@ -254,7 +256,7 @@ class Run:
         if saves:
             self._save(saves, step)
         elif self._directory and number == self._first_step:
-            self._directory.expect_saves()  # Optimizers and the loop have now filled it.
+            self._directory.expect_saves(number)  # Optimizers and the loop have now filled it.
         self._stop_if_asked(step)
 
     def _save(self, names: list[str | None], step: StepRecord | None) -> None:
