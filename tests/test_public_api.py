@@ -70,7 +70,7 @@ SUBMODULES = {
     },
     "testing": {
         "assert_layout_invariant": "command, layouts, *, steps=None, accept=(), timeout=180.0, "
-        "cwd=None",
+        "cwd=None, constants=None, network=False",
         "CheckError": None,
     },
 }
