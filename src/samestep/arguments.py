@@ -3,7 +3,6 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,8 @@ def optional_seconds(name: str, value: Any) -> float | None:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if seconds is None:
         return None
-    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < 1e9:
+    is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
+    if not is_number or not 0 < float(seconds) < 1e9:
         raise InputError(f"`{name}` is {value!r:.60}. Pass a number of seconds above 0.")
     return float(seconds)
 
@@ -49,7 +49,7 @@ def per_sample_numbers(name: str, values: Any, size: int) -> NDArray[Any]:
     """A private copy of `values`, which holds one finite number for each sample."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
-        values = values.cpu().double() if values.is_floating_point() else values
+        values = values.double() if values.is_floating_point() else values
         values = values.numpy()
     try:
         array = np.array(values if isinstance(values, np.ndarray) else list(values))

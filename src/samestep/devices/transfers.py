@@ -97,6 +97,11 @@ def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor if tensor.is_cpu else next(arrived) for tensor in tensors]
 
 
+def kept(value: Any) -> Any:
+    """A tensor's copy, for a later read, since the user may reuse it. Anything else as it is."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
 def numbers_of(values: Sequence[Any]) -> list[float]:
     """Numbers, and tensors that hold one each, by one read."""
     fetched = iter(fetch([value.detach() for value in values if isinstance(value, Tensor)]))

@@ -35,8 +35,7 @@ def device(*, timeout: float | timedelta | None = None) -> torch.device:
     `timeout` is the most seconds that a rank waits for the others, by default 30 minutes. A process
     group that you have made yourself keeps its own.
     """
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    seconds = optional_seconds("timeout", seconds)
+    seconds = optional_seconds("timeout", timeout)
     join(timedelta(seconds=seconds) if seconds else DEFAULT_TIMEOUT)
     if (kind := accelerator.available()) is None:
         return torch.device("cpu")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samestep.data.batches import map_leaves
 from samestep.data.step_input import MicroBatch
-from samestep.devices.transfers import numbers_of
+from samestep.devices.transfers import kept, numbers_of
 from samestep.engine.attempt import Attempt
 from samestep.engine.graph import zero_gradients_of_empty
 from samestep.errors import InputError, raised_on_all_ranks
@@ -80,7 +80,7 @@ class Declaring(Pass):
 
     def take(self, micro_batch: MicroBatch, returned: Any) -> None:
         if not micro_batch.is_filler:
-            self._declared.append(map_leaves(returned, _kept))
+            self._declared.append(map_leaves(returned, kept))
 
     def report(self) -> list[dict[Any, float]]:
         try:
@@ -109,10 +109,6 @@ class Declared(dict[Any, float]):
 
     def names(self, keys: Sequence[Key]) -> bool:
         return all(isinstance(key, str) and key in self for key in keys)
-
-
-def _kept(count: Any) -> Any:
-    return count.clone() if isinstance(count, Tensor) else count  # It may be reused.
 
 
 def _by_key(declared: Any) -> dict[Any, Any]:
@@ -181,9 +177,9 @@ def weighted(parts: Sequence[Part], divisors: list[float], scale: float, *, guar
 
 def _constant(value: float, like: Tensor) -> Tensor:
     """Steps mostly want the same few, and making one shows in a tiny model's step."""
-    kept = _kept_constant(value, like.dtype, like.device)
+    cached = _kept_constant(value, like.dtype, like.device)
     # A hook may have written to it.
-    return torch.full_like(like, value) if kept._version or type(like) is not Tensor else kept
+    return torch.full_like(like, value) if cached._version or type(like) is not Tensor else cached
 
 
 @lru_cache(maxsize=64)

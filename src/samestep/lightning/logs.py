@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from samestep.devices.transfers import numbers_of
+from samestep.devices.transfers import kept, numbers_of
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.lightning import compat, log_warnings
@@ -194,7 +194,7 @@ class Tally:
             entry.doubt = log_warnings.about_kind(name)
             entry.is_running = self.metrics.is_running_value(value)
         if not entry.is_object:
-            entry.values.append(_kept(value))
+            entry.values.append(kept(value))
             self._pending.append((name, value, batch_size))
 
     def end_batch(self, count: Any, rows: int, loss: Any) -> None:
@@ -202,10 +202,10 @@ class Tally:
         if isinstance(loss, Tensor) and any(log_warnings.about_kind(n) for n, *_ in self._pending):
             self._record(_RETURNED, loss, None, How(False, False, False, False, "mean", True), None)
         has_loss = isinstance(loss, Tensor) and loss.numel() == 1
-        logged = [(n, has_loss and _likeness(v, loss), _kept(size)) for n, v, size in self._pending]
+        logged = [(n, has_loss and _likeness(v, loss), kept(size)) for n, v, size in self._pending]
         needs_loss = any(isinstance(likeness, float) for _, likeness, _ in logged)
-        kept = _kept(loss) if needs_loss else 0.0
-        self._batches.append(_Batch(count, kept, rows, logged, list(self.metrics.weighted)))
+        own_loss = kept(loss) if needs_loss else 0.0
+        self._batches.append(_Batch(count, own_loss, rows, logged, list(self.metrics.weighted)))
         self._pending.clear()
         self.metrics.end_batch()
 
@@ -334,10 +334,6 @@ def _from_its_mean(entry: Entry, others: Iterable[Entry]) -> tuple[float, float]
                 mean, weight = reduced("mean", other.values, other.weights)
                 return function(means.new_tensor(mean)).item(), weight
     return None
-
-
-def _kept(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def _likeness(value: Any, loss: Tensor) -> bool | float:
