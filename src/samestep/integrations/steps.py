@@ -15,7 +15,7 @@ from samestep.engine.loss_scale import scale_of
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.engine.step_gradient import StepGradient
 from samestep.errors import InputError
-from samestep.losses.terms import Mean
+from samestep.losses.terms import Loss
 from samestep.modules.wrappers import Modules, distinct
 
 
@@ -43,7 +43,7 @@ class AdaptedEngine:
     def gradient(
         self,
         step: PlannedStep,
-        loss: Callable[[Any], Mean],
+        loss: Loss,
         model: nn.Module,
         optimizer: Any,
         scaler: Any,
