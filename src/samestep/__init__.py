@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from samestep.distributed.joining import device, is_main
     from samestep.distributed.launch.launcher import launch
     from samestep.errors import SamestepError, SamestepWarning
-    from samestep.losses.terms import Collect, Joint, Mean, Sum
+    from samestep.losses.terms import Collect, Joint, Mean, Product, Sum
     from samestep.training.backward import backward
     from samestep.training.evaluate import evaluate
     from samestep.training.learner import Learner
@@ -22,6 +22,7 @@ __all__ = [
     "Learner",
     "Mean",
     "Plan",
+    "Product",
     "Run",
     "SamestepError",
     "SamestepWarning",
@@ -42,7 +43,7 @@ _HOMES = {
     "distributed.joining": ["device", "is_main"],
     "distributed.launch.launcher": ["launch"],
     "errors": ["SamestepError", "SamestepWarning"],
-    "losses.terms": ["Collect", "Joint", "Mean", "Sum"],
+    "losses.terms": ["Collect", "Joint", "Mean", "Product", "Sum"],
     "training.backward": ["backward"],
     "training.evaluate": ["evaluate"],
     "training.learner": ["Learner"],

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from samestep.losses.totals import Summed, Totals
+from samestep.losses.totals import Denominators, Summed, Totals
 
 
 class Stage(Enum):
@@ -61,6 +61,8 @@ def next_attempt(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     loss, is_finite = outcome.loss, math.isfinite(outcome.raw_norm)
     if not is_finite and loss.has_zero_count and not attempt.guards_counts:
         return attempt._replace(guards_counts=True)
+    if loss.denominators.means and not isinstance(attempt.known, Denominators):
+        return attempt._replace(known=loss.denominators)  # `counts` cannot declare a product's.
     if attempt.known is None:
         count = loss.common_denominator
         if count is None:
@@ -88,6 +90,7 @@ class Expectations:
 
     count_per_unit: float = 1.0
     several_denominators: bool = False
+    has_products: bool = False
     encode_repeats: bool = False
     divides_by_zero: bool = False
     """Whether a mean over nothing has spoiled a gradient, so that passes must be guarded."""
@@ -97,6 +100,7 @@ class Expectations:
 
     def learn(self, attempt: Attempt, outcome: Outcome, size: int) -> None:
         self.divides_by_zero = attempt.guards_counts
+        self.has_products = bool(outcome.loss.denominators.means)
         if attempt.first_stage is Stage.ENCODE:
             self.encode_repeats = True
         elif attempt.first_stage is not Stage.DECLARE:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samestep.data.batches import map_leaves
 from samestep.data.step_input import MicroBatch
-from samestep.devices.transfers import kept, numbers_of
+from samestep.devices.transfers import kept, numbers_of, upload
 from samestep.engine.attempt import Attempt
 from samestep.engine.graph import zero_gradients_of_empty
 from samestep.errors import InputError, raised_on_all_ranks
@@ -29,6 +29,8 @@ Counts = Callable[[Any], Any]
 
 # A declared count may be a float32 sum of class weights.
 _COUNT_TOLERANCE = 1e-5
+# A few tokens may go to another expert where kernels do not repeat their rounding.
+_MEANS_TOLERANCE = 0.01
 
 
 class Roots(NamedTuple):
@@ -143,11 +145,24 @@ class Training(Pass):
         if not micro_batch.is_filler:
             self.recorder.add(terms, micro_batch.positions)
             scale = attempt.loss_scale or 1
+        if any(part.is_product for part in parts):
+            parts = linearised(parts, getattr(attempt.known, "means", {}))
         if attempt.known is None:
             divisors = [attempt.guess] * len(parts)
         else:
             divisors = list(denominators_of(parts, attempt.known))
         return weighted(parts, divisors, scale, guards=attempt.guards_counts)
+
+
+def linearised(parts: Sequence[Part], means: Mapping[Key, Any]) -> tuple[Part, ...]:
+    """Products as sums. A pass that does not know their `means` yet will be made again."""
+
+    def about(key: Key, total: Tensor) -> Tensor:
+        known = torch.tensor(means.get(key, [[0], [0]]), dtype=total.dtype, device="cpu")
+        return upload(known, total.device)
+
+    pairs = zip(keys_of(parts), parts, strict=True)
+    return tuple(p.linearised(about(key, p.total)) if p.is_product else p for key, p in pairs)
 
 
 def denominators_of(parts: Sequence[Part], known: Mapping[Any, float]) -> Iterator[float]:
@@ -205,6 +220,14 @@ def require_denominators(title: str, known: Mapping[Any, float], loss: Summed) -
     else:
         source, assumed = "an earlier pass found", [known.get(key, 0) for key in used]
         fix = "The loss must repeat itself: draw masks from torch's global generator."
+        for key, means in used.means.items():
+            earlier = getattr(known, "means", {}).get(key, [[0.0] * len(means[0])] * 2)
+            for old, new in zip(earlier, means, strict=True):
+                if math.dist(old, new) > _MEANS_TOLERANCE * math.hypot(*new):
+                    problem = "an earlier pass found other means for a `Product`"
+                    raise raised_on_all_ranks(
+                        InputError(f"{title}: {problem}, so its gradient would be wrong. {fix}")
+                    )
     for nth, (count, real) in enumerate(zip(assumed, used.values(), strict=True), 1):
         if math.isfinite(real) and not math.isclose(count, real, rel_tol=_COUNT_TOLERANCE):
             effect = f"{real / count:.4g} times the true one" if count else "lost"

@@ -17,8 +17,9 @@ from samestep.distributed.communicator import Communicator
 from samestep.engine.attempt import Attempt, Expectations, Outcome, Stage, correction, next_attempt
 from samestep.engine.audit.auditor import Auditor
 from samestep.engine.audit.groups import GroupAuditor
+from samestep.engine.experts import Experts
 from samestep.engine.external_parameters import ExternalParameters
-from samestep.engine.findings import Findings
+from samestep.engine.findings import COUPLED, Findings
 from samestep.engine.gradients import Gradients
 from samestep.engine.hooks import GradientHooks
 from samestep.engine.job import Job
@@ -113,6 +114,7 @@ class StepEngine:
         self._auditor = Auditor(comm, self.findings, self.side_effects, self.external)
         self._keying = Keying(comm, self.findings, self.side_effects, self.external)
         self._group_auditor = GroupAuditor(comm, self.findings, self.side_effects, self.external)
+        self._experts = Experts(is_accepted=COUPLED in settings.accept)
         self._schedule = Schedule(settings.name)
         self._proven_calls: set[Call] | None = None
         self.steps = 0
@@ -163,7 +165,8 @@ class StepEngine:
         require_loss(fn)
         comm, recorder, label = self._comm, TermRecorder(), ""
         comm.job.device = modules.device
-        with modules.unsynced(), self._splits(modules), torch.no_grad():
+        experts = self._balancing(modules, None)
+        with modules.unsynced(), self._splits(modules), experts, torch.no_grad():
             for group in groups:
                 job, label = Job(group, fn, modules, [], self._settings.autocast), group.label
                 work = (
@@ -201,6 +204,7 @@ class StepEngine:
                 self._comm.together(),
                 job.modules.unsynced(),
                 self._splits(job.modules),
+                self._balancing(job.modules, job.step),
                 torch.set_grad_enabled(True),
             ):
                 if thorough:
@@ -257,10 +261,11 @@ class StepEngine:
         expected = self._expected
         if isinstance(job.loss, Joint):
             stage = Stage.ENCODE
-        elif job.counts is not None:
+        elif job.counts is not None and not expected.has_products:
             stage = Stage.DECLARE
         else:
-            stage = Stage.COUNT if expected.several_denominators else Stage.TRAIN
+            counts = expected.several_denominators or expected.has_products
+            stage = Stage.COUNT if counts else Stage.TRAIN
         return Attempt(
             stage,
             first_stage=stage,
@@ -423,6 +428,11 @@ class StepEngine:
     def _splits(self, modules: Modules) -> AbstractContextManager[None]:
         job = self._comm.job
         return _NOTHING if job is self._comm else following_splits(modules.all)
+
+    def _balancing(self, modules: Modules, step: StepInput | None) -> AbstractContextManager[None]:
+        if not self._experts.are_in(modules):
+            return _NOTHING
+        return self._experts.balancing(lambda: step is not None and step.is_cut)
 
     def _forward_checks(self, job: Job) -> AbstractContextManager[None]:
         if job.modules.sharded and self._comm.size > 1:

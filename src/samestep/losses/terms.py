@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samestep.devices.transfers import upload
 from samestep.errors import InputError
+from samestep.losses.balance import Balance, parts_in, scaled_factors
 from samestep.losses.origin import Origin, origin_of_caller
 
 BARE_TENSOR_FIX = (
@@ -29,6 +30,7 @@ class Part(NamedTuple):
     """One sum of a term, on one micro-batch."""
 
     total: Tensor
+    """A number; for a `Product`, its two sums, stacked."""
     divisor: Tensor | float | None
     """What the step's total is divided by, once summed over the step; None for a `Sum`."""
     origin: Origin
@@ -45,6 +47,18 @@ class Part(NamedTuple):
     def divides_by_zero(self) -> bool:
         """Whether its backward pass may divide by zero. A count on a device is waited for."""
         return self.divided and not self.divisor
+
+    @property
+    def is_product(self) -> bool:
+        return self.total.ndim > 0
+
+    def scaled(self, factor: float | Tensor) -> "Part":
+        total = scaled_factors(self.total, factor) if self.is_product else self.total * factor
+        return self._replace(total=total)
+
+    def linearised(self, means: Tensor) -> "Part":
+        """A sum with a product's gradient, given the step's two means."""
+        return self._replace(total=(self.total * means.flip(0)).sum())
 
 
 class Term:
@@ -72,7 +86,7 @@ class Term:
         scalar = _factor(factor)
         if isinstance(scalar, Tensor) and self._offset:
             raise InputError("Multiply a term by a tensor before adding a constant to it.")
-        parts = tuple(part._replace(total=part.total * scalar) for part in self._parts)
+        parts = tuple(part.scaled(scalar) for part in self._parts)
         return _term(parts, self._offset * scalar if isinstance(scalar, float) else 0.0)
 
     def __truediv__(self, divisor: float | Tensor) -> "Term":
@@ -133,6 +147,7 @@ class Mean(Term):
     def from_mean(cls, mean: Any, count: Any, *, name: str | None = None) -> Self:
         """A micro-batch's `mean` over `count` things, such as a Hugging Face model's own loss."""
         origin = origin_of_caller(count)
+        mean, balances = parts_in(mean)
         mean, count = _single(mean, "from_mean"), _count(count)
         if isinstance(count, Tensor):
             count = count.to(mean.device)
@@ -141,13 +156,44 @@ class Mean(Term):
             total = torch.where(count != 0, total, 0)
         elif not count:
             total = torch.where(torch.zeros_like(total, dtype=torch.bool), total, 0)
-        return cls._of(Part(total, count, origin, _name(name), declared=True, divided=True))
+        own = Part(total, count, origin, _name(name), declared=True, divided=True)
+        return cls._of(own, *(_balance(each, own, n) for n, each in enumerate(balances, 1)))
 
     @classmethod
-    def _of(cls, part: Part) -> Self:
+    def _of(cls, *parts: Part) -> Self:
         mean = cls.__new__(cls)
-        mean._parts = (part,)
+        mean._parts = parts
         return mean
+
+
+class Product(Term):
+    """The step's mean of `first` times its mean of `second`, added up over their last dimension.
+
+    Both have one shape, such as (rows, tokens, experts); with one dimension they are one column.
+    `where` says which rows count, and lacks the last dimension. It costs a forward pass more.
+    """
+
+    def __init__(
+        self, first: Any, second: Any, *, where: Any = None, name: str | None = None
+    ) -> None:
+        first, second = _summable(first, "Product"), _summable(second, "Product")
+        if first.shape != second.shape or first.ndim == 0:
+            raise InputError(
+                f"`Product` was given shapes {tuple(first.shape)} and {tuple(second.shape)}. Pass "
+                "the unreduced values of both means, in one shape such as (tokens, experts)."
+            )
+        wide = first.dtype if first.is_floating_point() else torch.float32
+        wide = torch.promote_types(wide, second.dtype)
+        values = torch.stack([first.to(wide), second.to(wide)])
+        values = values[..., None] if first.ndim == 1 else values
+        rows = values.new_empty(values.shape[1:-1])
+        count: Tensor | float = rows.numel()
+        checks: tuple[Check, ...] = ()
+        if where is not None:
+            mask, checks = _mask(where, rows)
+            values, count = torch.where(mask[..., None], values, 0), mask.sum()
+        total = values.flatten(1, -2).sum(1)
+        self._parts = (Part(total, count, origin_of_caller(), _name(name), checks=checks),)
 
 
 class Sum(Term):
@@ -171,6 +217,13 @@ class Collect:
                 f"`Collect` was given {values!r:.60}. Pass a tensor or list with a row per sample."
             )
         self._rows: Tensor | list[Any] = values
+
+
+class Kept(Collect):
+    """Anything at all, once for each micro-batch. An adapter's; `Totals.kept` gives them back."""
+
+    def __init__(self, value: Any) -> None:
+        self._rows = [value]
 
 
 class Joint:
@@ -197,8 +250,8 @@ def parts_of(term: Term) -> tuple[Part, ...]:
 
 
 def checked(mean: Mean, checks: Sequence[Check]) -> Mean:
-    [part] = mean._parts
-    return Mean._of(part._replace(checks=(*part.checks, *checks))) if checks else mean
+    part, *others = mean._parts
+    return Mean._of(part._replace(checks=(*part.checks, *checks)), *others) if checks else mean
 
 
 def offset_of(term: Term) -> float:
@@ -228,6 +281,11 @@ def _term(parts: tuple[Part, ...], offset: float) -> Term:
     return term
 
 
+def _balance(balance: Balance, mean: Part, nth: int) -> Part:
+    name = mean.name and f"{mean.name}, balance {nth}"
+    return Part(balance.factors, balance.count, mean.origin, name)
+
+
 def _name(name: Any) -> str | None:
     if name is not None and not isinstance(name, str):
         raise InputError(f'`name` is {name!r:.60}. Pass a string, such as `f"task {{int(task)}}"`.')
@@ -238,7 +296,8 @@ def _factor(value: Any) -> float | Tensor:
     if isinstance(value, Term):
         raise InputError(
             "A product or ratio of two terms is not a sum over samples, so it would change with "
-            "the cut. Use `Joint(encode, combine)`, whose `combine` sees the whole step."
+            "the cut. Use `Product` for two means over the same rows, or `Joint(encode, combine)`, "
+            "whose `combine` sees the whole step."
         )
     if isinstance(value, numbers.Real):
         return float(value)

@@ -14,7 +14,7 @@ from samestep.data.batches import leaves_in, map_leaves
 from samestep.devices.transfers import Reader
 from samestep.errors import InputError
 from samestep.losses.matching import Key, Shape, is_mean, matched, shape_of
-from samestep.losses.terms import BARE_TENSOR_FIX, Collect, Term, parts_of, rows_of
+from samestep.losses.terms import BARE_TENSOR_FIX, Collect, Kept, Term, parts_of, rows_of
 
 
 class Result(Mapping[str, Any]):
@@ -77,29 +77,36 @@ class RankTotals(NamedTuple):
     """One rank's records. Every micro-batch stays apart, so that the sum can ignore the order."""
 
     numbers: dict[tuple[str, Shape], list[list[Any]]]
-    """For each micro-batch: total and count of the first part, then of the next, and so on."""
+    """For each micro-batch: total and count of the first part, then of the next, and so on.
+
+    A product's total is a list of its two sums.
+    """
     rows: dict[str, list[tuple[Integers | None, Tensor | list[Any]]]]
+    kept: dict[str, list[tuple[Integers | None, Any]]]
 
 
 class TermRecorder:
     """Records one rank's terms without waiting for the device."""
 
     def __init__(self) -> None:
-        self.own = RankTotals({}, {})
+        self.own = RankTotals({}, {}, {})
         """Whole once `reader` has read."""
         self.reader = Reader()
 
     def add(self, terms: Mapping[str, Term | Collect], positions: Integers | None) -> None:
         for name, term in terms.items():
             if isinstance(term, Collect):
-                if positions is not None and len(rows_of(term)) != len(positions):
+                is_kept = isinstance(term, Kept)
+                if not is_kept and positions is not None and len(rows_of(term)) != len(positions):
                     raise InputError(
                         f'`Collect` for "{name}" got {len(rows_of(term))} rows from '
                         f"{len(positions)} samples. Pass one row per sample; use a list when their "
                         "sizes differ."
                     )
                 rows = map_leaves(rows_of(term), _copied)
-                self.reader.add(_dense_in(rows), partial(self._keep_rows, name, positions, rows))
+                store = self.own.kept if is_kept else self.own.rows
+                pieces = store.setdefault(name, [])
+                self.reader.add(_dense_in(rows), partial(_keep_rows, pieces, positions, rows))
                 continue
             numbers, waiting = list[Any](), []
             for part in parts_of(term):
@@ -109,7 +116,7 @@ class TermRecorder:
                     if not isinstance(number, Tensor):
                         numbers.append(number or 0)
                     elif number.is_cpu:
-                        numbers.append(number.item())
+                        numbers.append(number.tolist())
                     else:
                         numbers.append(None)
                         waiting.append(number.detach().clone())
@@ -121,15 +128,16 @@ class TermRecorder:
         self.reader.read()
         return self.own
 
-    def _keep_rows(self, name: str, positions: Integers | None, rows: Any, *dense: Tensor) -> None:
-        arrived = iter(dense)
-        rows = map_leaves(rows, lambda leaf: next(arrived) if _is_dense(leaf) else leaf)
-        self.own.rows.setdefault(name, []).append((positions, rows))
+
+def _keep_rows(pieces: list[Any], positions: Integers | None, rows: Any, *dense: Tensor) -> None:
+    arrived = iter(dense)
+    rows = map_leaves(rows, lambda leaf: next(arrived) if _is_dense(leaf) else leaf)
+    pieces.append((positions, rows))
 
 
 def _fill(numbers: list[Any], *arrived: Tensor) -> None:
     values = iter(arrived)
-    numbers[:] = [next(values).item() if number is None else number for number in numbers]
+    numbers[:] = [next(values).tolist() if number is None else number for number in numbers]
 
 
 def _is_dense(leaf: Any) -> bool:
@@ -149,6 +157,14 @@ def on_host(leaf: Any) -> Any:
     return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
 
 
+class Denominators(dict[Key, float]):
+    """Each mean's, by its key."""
+
+    def __init__(self, means: Mapping[Key, list[list[float]]]) -> None:
+        self.means = means
+        """The two means of each product."""
+
+
 class Summed:
     """A term over the whole step."""
 
@@ -161,6 +177,7 @@ class Summed:
         *,
         has_zero_count: bool = False,
         is_regular: bool = True,
+        means: Mapping[Key, list[list[float]]] | None = None,
     ) -> None:
         """A `Sum` has None for a count."""
         self.keys = keys
@@ -168,7 +185,7 @@ class Summed:
         """Whether some micro-batch held a mean over nothing."""
         self.is_regular = is_regular
         """Whether every micro-batch added its means in one order, with at most the last missing."""
-        self.denominators: dict[Key, float] = {}
+        self.denominators = Denominators(means or {})
         self.is_empty, added, distinct = True, 0.0, set()
         for key, total, count in zip(keys, totals, counts, strict=True):
             if count is not None:
@@ -179,8 +196,10 @@ class Summed:
         self.value = math.nan if self.is_empty else offset + added
         """A mean over nothing adds 0, but is NaN when it stands alone."""
         self.common_denominator: float | None = math.nan
-        """What all parts are divided by, if that is one number."""
-        if all(map(math.isfinite, distinct)):
+        """What all parts are divided by, if that is one number and all that the gradient needs."""
+        if means:
+            self.common_denominator = None
+        elif all(map(math.isfinite, distinct)):
             self.common_denominator = distinct.pop() if len(distinct) == 1 else None
 
 
@@ -190,7 +209,11 @@ class Totals:
     def __init__(self, ranks: Sequence[RankTotals]) -> None:
         records: dict[str, dict[Shape, list[list[float]]]] = {}
         self._rows: dict[str, list[tuple[Integers | None, Tensor | list[Any]]]] = {}
+        self.kept: dict[str, list[tuple[Integers | None, Any]]] = {}
+        """Each micro-batch's positions, and what it kept."""
         for own in ranks:
+            for name, pieces in own.kept.items():
+                self.kept.setdefault(name, []).extend((at, value) for at, [value] in pieces)
             for (name, shape), numbers in own.numbers.items():
                 records.setdefault(name, {}).setdefault(shape, []).extend(numbers)
             for name, rows in own.rows.items():
@@ -207,7 +230,7 @@ class Totals:
             ]
             if found:
                 counts[name] = found[0] if len(found) == 1 else tuple(found)
-        return Result(values | extra, counts)
+        return Result(values | self.kept | extra, counts)
 
 
 def exact_sum(numbers: Iterable[float]) -> float:
@@ -220,7 +243,7 @@ def exact_sum(numbers: Iterable[float]) -> float:
 
 def _summed(name: str, by_shape: dict[Shape, list[list[float]]]) -> Summed:
     keys = matched(name, by_shape)
-    columns: dict[Key, tuple[list[float], list[float]]] = {key: ([], []) for key in keys}
+    columns: dict[Key, tuple[list[Any], list[float]]] = {key: ([], []) for key in keys}
     for shape, records in by_shape.items():
         for place, key in enumerate(shape.keys):
             columns[key][0].extend([numbers[2 * place] for numbers in records])
@@ -228,6 +251,11 @@ def _summed(name: str, by_shape: dict[Shape, list[list[float]]]) -> Summed:
     counts = [exact_sum(columns[key][1]) if is_mean(key) else None for key in keys]
     if any(count is not None and count < 0 for count in counts):
         raise InputError(f'"{name}" has a negative count. Use weights and counts of 0 or more.')
+    products = {}
+    for (key, (totals, _)), count in zip(columns.items(), counts, strict=True):
+        if list in map(type, totals):
+            products[key] = first, second = _means_of(name, totals, count or 1)
+            totals[:] = [a * b * (count or 0) for a, b in zip(first, second, strict=True)]
     means = list(filter(is_mean, keys))
     orders = (list(filter(is_mean, shape.keys)) for shape in by_shape)
     return Summed(
@@ -237,7 +265,18 @@ def _summed(name: str, by_shape: dict[Shape, list[list[float]]]) -> Summed:
         keys,
         has_zero_count=any(0 in columns[key][1] for key in means),
         is_regular=len(by_shape) == 1 or all(order == means[: len(order)] for order in orders),
+        means={key: list(pair) for key, pair in products.items()},
     )
+
+
+def _means_of(name: str, sums: list[Any], count: float) -> tuple[list[float], list[float]]:
+    if len(set(map(np.shape, sums))) > 1:
+        raise InputError(
+            f'"{name}" has a `Product` that is another kind of term, or has other columns, in '
+            "another micro-batch. Keep its last dimension the same size in all."
+        )
+    first, second = ([exact_sum(c) / count for c in each] for each in np.stack(sums, -1).tolist())
+    return first, second
 
 
 def in_order(pieces: Sequence[tuple[Integers | None, Tensor | list[Any]]]) -> Tensor | list[Any]:

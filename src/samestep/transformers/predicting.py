@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,17 +13,18 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from samestep.data.batches import map_leaves, to_device
 from samestep.data.prefetch import Workers
-from samestep.data.source import Source
+from samestep.data.source import Source, evaluation_request
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.layout import make_layout
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
 from samestep.integrations.shards import require_data_parallel
-from samestep.losses.terms import Mean, Sum, Term, checked
+from samestep.losses.terms import Joint, Sum, Term
 from samestep.losses.totals import on_host
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, padding
-from samestep.transformers.counting import Counter
+from samestep.transformers.gathering import Samples
+from samestep.transformers.objective import Objective, reported_in
 from samestep.transformers.settings import batching_of, joined_communicator, sampler_name
 
 
@@ -40,32 +40,30 @@ class Outputs(NamedTuple):
 def evaluation_loop(
     trainer: Any,
     loader: Any,
-    counter: Counter,
-    local_losses: Callable[[], AbstractContextManager[None]],
+    objective: Objective,
+    group: int | None,
     loss_only: bool,
     ignore_keys: list[str] | None,
     prefix: str,
     give_up: Callable[[], None] | None,
     keys_by_sample: bool,
 ) -> EvalLoopOutput:
-    """With `give_up`, a stop signal cuts the evaluation short, and that function ends it."""
+    """With `give_up`, a stop signal cuts the evaluation short, and that function ends it.
+
+    A `Joint` combines each `group` of samples in turn, or else all of them.
+    """
     args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
     own: list[tuple[Outputs, padding.Extents]] = []
-    modules, calls = Modules([model]), f"rank {comm.rank}'s calls"
+    modules, calls = Modules([model]), f"samestep: rank {comm.rank}'s calls"
 
     def predict(loaded: Any) -> dict[str, Term]:
         if give_up and comm.own_signal and not modules.in_lockstep:
             return {}
         batch, extents = (loaded, {}) if loss_only else loaded
         unchanged = map_leaves(batch, lambda leaf: leaf)  # A loss may pop the labels.
-        with local_losses(), compat.without_seq2seq_padding(trainer):
-            loss, logits, labels = trainer.prediction_step(model, batch, loss_only, ignore_keys)
+        terms, (loss, logits, labels) = objective.predict(model, batch, loss_only, ignore_keys)
         # Fillers repeat a batch to keep a sharded model's ranks in step, and come last.
-        terms: dict[str, Term] = {calls: Sum(torch.ones(1, device="cpu"))}
-        if loss is not None:
-            count = counter(unchanged)
-            mean = Mean.from_mean(loss, count)
-            terms["loss"] = checked(mean, counter.verify(loss, count, unchanged.get("labels")))
+        terms[calls] = Sum(torch.ones(1, device="cpu"))
         if not loss_only:
             outputs = _outputs(trainer, unchanged, loss, logits, labels)
             own.append((map_leaves(outputs, on_host), extents))
@@ -87,11 +85,28 @@ def evaluation_loop(
         layout = make_layout(comm, modules, rows, None, None)
         # Progress bars take its length.
         trainer.callback_handler.eval_dataloader = loader
-        collate = loader.collate_fn
-        collate = collate if loss_only else partial(padding.collate_and_measure, collate)
-        source, workers = Source(loader.dataset, collate), Workers.of(loader)
-        noise = args.seed, keys_by_sample
-        result = Evaluation(comm, modules, source, None, layout, *noise, workers).run(predict)
+        plain, workers = Source(loader.dataset, loader.collate_fn), Workers.of(loader)
+        collate = partial(padding.collate_and_measure, loader.collate_fn)
+        source = plain if loss_only else Source(loader.dataset, collate)
+        settings = None, layout, args.seed, keys_by_sample, workers
+        result: dict[str, Any] = {}
+        if objective.own:
+            is_joint = isinstance(objective.own, Joint)
+            edges = [*range(0, size, group or size), size] if is_joint else None
+            with objective.computing(may_gather=False):
+                result |= Evaluation(comm, modules, plain, *settings).run(objective.own, edges)
+        if not (objective.own and loss_only):
+            with objective.computing(may_gather=True) as before:
+                result |= Evaluation(comm, modules, source, *settings).run(predict)
+                request = partial(evaluation_request, args.seed, keys_by_sample=False)
+                if before and not (give_up and comm.agreed_signal):
+                    objective.gathering.settle(
+                        result,
+                        before,
+                        lambda batch: objective.predict(model, batch, loss_only, ignore_keys)[0],
+                        modules,
+                        Samples(plain, workers, request, size),
+                    )
     if give_up:
         give_up()
     del own[int(result.get(calls, 0)) :]
@@ -101,8 +116,7 @@ def evaluation_loop(
     )
     whole = Outputs(*(_joined([b[n] for b in batches], args) for n in range(len(Outputs._fields))))
     metrics = denumpify_detensorize(_metrics(trainer, batches, whole))
-    if "loss" in result:
-        metrics[f"{prefix}_loss"] = result["loss"]
+    metrics |= {f"{prefix}_{name}": value for name, value in reported_in(result).items()}
     named = {n if n.startswith(f"{prefix}_") else f"{prefix}_{n}": v for n, v in metrics.items()}
     return EvalLoopOutput(whole.predictions, whole.label_ids, named, size)
 

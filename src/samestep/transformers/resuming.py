@@ -76,6 +76,7 @@ class Checkpoints(TrainerCallback):
         state = {
             "is_in_epoch": self._is_in_epoch,
             "interrupted": self._interrupted,
+            "unlogged_terms": self._stepper.unlogged_terms,
             "latest": [None if value is None else float(value) for value in self.latest],
             "last_logged_step": compat.last_logged_step(self._trainer),
             "settings": self.note_settings().dump(),
@@ -105,6 +106,7 @@ class Checkpoints(TrainerCallback):
         if (path := Path(folder, _RESUME_FILE)).exists():
             self._saved = json.loads(path.read_text())
             self.latest = self._saved["latest"]
+            self._stepper.unlogged_terms = self._saved["unlogged_terms"]
             is_in_epoch = self._saved["is_in_epoch"]
             if (is_in_epoch or self._saved["interrupted"]) and 0 < done <= plan.steps:
                 last = StepSamples(plan, done)

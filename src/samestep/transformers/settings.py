@@ -1,7 +1,7 @@
 """Reads a plan from `TrainingArguments`, and refuses the settings that would defeat it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
@@ -15,24 +15,28 @@ from samestep.integrations.plans import is_shuffled
 from samestep.transformers import compat
 
 _REPLACED_METHODS = {
-    "training_step": "Move a custom loss to `compute_loss`, and other work to a callback.",
     "get_batch_samples": "Pass a custom denominator as `count`.",
     compat.COUNT_METHOD: "Pass a custom denominator as `count`.",
 }
 
 
-def refuse_overrides(kind: type, ours: type) -> None:
-    """A step is not a batch here, so these methods would be bypassed or be given none."""
+def refuse_overrides(kind: type, ours: type, known: Collection[type]) -> None:
+    """A step is not a batch here, so these methods would be bypassed or be given none.
+
+    `known` are the bases whose overrides the trainer has taken care of.
+    """
     bases = kind.__mro__
     for base in bases:
         for name, fix in _REPLACED_METHODS.items():
-            if name in vars(base) and base not in (ours, Trainer):
+            if name in vars(base) and base not in (ours, Trainer, *known):
                 raise InputError(
                     f"{base.__name__} overrides `{name}`, but SameStepTrainer runs the "
                     f"micro-batches itself, so that method would not see them. {fix}"
                 )
     for base in bases[bases.index(ours) + 1 : bases.index(Trainer)]:
         for name in vars(base).keys() & {"evaluation_loop", "set_initial_training_values"}:
+            if base in known:
+                break
             raise InputError(
                 f"{base.__name__} overrides `{name}`, but SameStepTrainer's own comes first, so "
                 f"that method would never run. Derive {base.__name__} from SameStepTrainer."
@@ -176,3 +180,17 @@ def make_plan(args: Any, loader: Any, keywords: Mapping[str, Any]) -> Plan:
 
 def has_custom_loss(trainer: Any) -> bool:
     return type(trainer).compute_loss is not Trainer.compute_loss
+
+
+def refuse_other_losses(trainer: Any, count: Any) -> None:
+    """`loss` takes the place of all these."""
+    others = {
+        "`count`": count is not None,
+        "`compute_loss_func`": trainer.compute_loss_func is not None,
+        "`label_smoothing_factor`": trainer.label_smoother is not None,
+        "the class's `compute_loss`": has_custom_loss(trainer),
+        "the class's `training_step`": type(trainer).training_step is not Trainer.training_step,
+    }
+    for name, is_used in others.items():
+        if is_used:
+            raise InputError(f"With `loss`, {name} would have no effect. Remove one of the two.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,15 +13,19 @@ from samestep.data.feed import Feed
 from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.planned import PlannedStep
 from samestep.distributed.communicator import Communicator
+from samestep.engine.experts import homes_in
 from samestep.engine.findings import COUPLED, Finding
 from samestep.engine.step_engine import Settings
 from samestep.errors import InputError
 from samestep.integrations.plans import warn_of_long_schedule
 from samestep.integrations.steps import AdaptedEngine
-from samestep.losses.terms import Mean
-from samestep.transformers.settings import has_custom_loss
+from samestep.losses.totals import Result
+from samestep.modules.snapshot import Snapshot
+from samestep.modules.wrappers import Modules
+from samestep.transformers.gathering import Samples
+from samestep.transformers.objective import Objective, reported_in
 
-# Its weight is often too small for the audit to see.
+# For a model that computes it in a way of its own. Its weight is often too small for the audit.
 _ROUTER_LOSS = Finding(
     COUPLED,
     "its samples are coupled: the model's load-balancing loss (`output_router_logits`) takes its "
@@ -39,17 +44,20 @@ class Stepper(TrainerCallback):
         """The loss of each step that made an update."""
         self.unlogged: list[float] = []
         """Those since the last log, which may go back to before a checkpoint."""
+        self.unlogged_terms: dict[str, list[float]] = {}
+        """The same for the loss's other terms."""
         self.operations: dict[tuple[Any, ...], int] = {}
         """Floating-point operations, by the shapes of a batch."""
         self.norm: float | None = None
         """The norm of the open step's gradient, if it is the one that Trainer would compute."""
+        self._modules: Modules | None = None
         self._engine = AdaptedEngine(comm, settings)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         config = getattr(objects["model"], "config", None)
-        if getattr(config, "output_router_logits", False) and getattr(
-            config, "router_aux_loss_coef", 1
-        ):
+        is_balanced = getattr(config, "output_router_logits", False)
+        is_balanced = is_balanced and getattr(config, "router_aux_loss_coef", 1)
+        if is_balanced and not homes_in(Modules([objects["model"]])):
             self._engine.findings.add(_ROUTER_LOSS)
         if args.process_index == 0:
             warn_of_long_schedule(objects["lr_scheduler"], state.max_steps, "trainer.plan.steps")
@@ -71,7 +79,7 @@ class Stepper(TrainerCallback):
     def backward(
         self,
         step: PlannedStep,
-        loss: Callable[[Any], Mean],
+        objective: Objective,
         model: nn.Module,
         trainer: Any,
         clip_norm: Callable[[], float | None],
@@ -80,23 +88,48 @@ class Stepper(TrainerCallback):
         if isinstance(model, DistributedDataParallel):
             # It never reduces, and its search would hide the loss's graph from the count's check.
             model.find_unused_parameters = False
-        # A subclass may keep state in `compute_loss`.
-        owners = [trainer] if has_custom_loss(trainer) else []
+        owners = [trainer] if objective.is_custom else []
         scaler = trainer.accelerator.scaler
 
         def limit(_: Any) -> float | None:
             # Trainer's norm leaves out what only the optimizer holds.
             return clip_norm() if self._engine.is_all_in_model else None
 
-        gradient = self._engine.gradient(
-            step, loss, model, trainer.optimizer, scaler, limit, owners
-        )
+        loss = objective.own or objective.for_training(step)
+        with objective.computing(may_gather=objective.is_custom and not objective.own) as before:
+            gradient = self._engine.gradient(
+                step, loss, model, trainer.optimizer, scaler, limit, owners
+            )
+            result = gradient.totals.result()
+            if before and gradient.applies:
+                self._settle(step, objective, result, before, model)
         is_trainers = gradient.applies and self._engine.is_all_in_model and scaler is None
         self.norm = gradient.norm if is_trainers else None
         if gradient.applies:
-            self.losses.append(gradient.loss)
-            self.unlogged.append(gradient.loss)
+            values = reported_in(result)
+            self.losses.append(values.pop("loss"))
+            self.unlogged.append(self.losses[-1])
+            for name, value in values.items():
+                # A mean over nothing is NaN, and would hide the other steps'.
+                is_empty = gradient.totals.terms[name].is_empty
+                self.unlogged_terms.setdefault(name, []).extend([] if is_empty else [value])
         return gradient.applies
+
+    def _settle(
+        self, step: PlannedStep, objective: Objective, result: Result, before: Snapshot, model: Any
+    ) -> None:
+        feed, cut = self.feed, self.feed.step(step.number)
+        request = partial(cut.request, seed=feed.plan.seed)
+        size, lengths = len(cut.samples.indices), cut.samples.lengths
+        self._modules = self._modules.refreshed() if self._modules else Modules([model])
+        with self.comm.together():
+            objective.gathering.settle(
+                result,
+                before,
+                objective.for_training(None),
+                self._modules,
+                Samples(feed.source, feed.workers, request, size, lengths),
+            )
 
     @property
     def is_clipped(self) -> bool:

@@ -1,7 +1,6 @@
 """`SameStepTrainer`: one turn of Trainer's loop is one whole step of the plan."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -24,24 +23,26 @@ from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.steps import adapter_settings
-from samestep.losses.terms import Mean, checked
+from samestep.losses.terms import Loss, require_loss
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, predicting, reporting, settings, sharding
-from samestep.transformers.counting import Counter, as_divisor, input_tokens, number_of_samples
+from samestep.transformers.counting import Counter, as_divisor, input_tokens
+from samestep.transformers.gathering import Gathering
+from samestep.transformers.objective import Objective
 from samestep.transformers.resuming import Checkpoints
 from samestep.transformers.stepping import Stepper, mean_of
-
-_COLLECTIVES = {"gather", "gather_for_metrics", "pad_across_processes", "reduce"}
 
 
 class SameStepTrainer(Trainer):
     """A `Trainer` whose steps, logs and checkpoints are the same on any layout.
 
     It takes Trainer's arguments, and these keywords. Those not listed are `Plan`'s; left out, they
-    follow the `TrainingArguments`.
+    follow the `TrainingArguments`. Put it first among the bases to mix it into another trainer.
 
     Args:
         batch_size: Samples in a step, over all processes. Give this or `batch_tokens`.
+        loss: What `step.update` takes, in the place of `compute_loss`: a function of a batch that
+            returns terms, or a `Joint`.
         count: A function of a batch: what the mean loss divides by. By default the labels that
             a language model or token classifier predicts, and otherwise the number of samples.
         micro_batch: The most rows in a micro-batch. With neither limit given, it is
@@ -56,11 +57,14 @@ class SameStepTrainer(Trainer):
             `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
     """
 
+    _known_bases: tuple[type, ...] = ()
+
     def __init__(
         self,
         *trainer_arguments: Any,
         batch_size: int | None = None,
         batch_tokens: int | None = None,
+        loss: Loss | None = None,
         count: Count | None = None,
         micro_batch: int | None = None,
         micro_tokens: int | None = None,
@@ -78,8 +82,10 @@ class SameStepTrainer(Trainer):
         noise: Literal["sample", "micro_batch"] = "sample",
         **trainer_keywords: Any,
     ) -> None:
-        settings.refuse_overrides(type(self), SameStepTrainer)
+        settings.refuse_overrides(type(self), SameStepTrainer, self._known_bases)
         require_count(count)
+        if loss is not None:
+            require_loss(loss)
         given = {
             "batch_size": batch_size,
             "batch_tokens": batch_tokens,
@@ -94,14 +100,18 @@ class SameStepTrainer(Trainer):
         }
         self._plan_keywords = {name: value for name, value in given.items() if value is not None}
         self._limits = (micro_batch, micro_tokens)
-        self._count = count
+        self._count, self._given_loss = count, loss
         self._noise = checked_noise(noise)
         self._settings = adapter_settings(on_nonfinite, audit, accept)
         self._stepper: Stepper | None = None
-        self._is_in_loss = False
+        self._objective: Objective | None = None
+        self._training_step: Callable[..., Any] | None = None
         self._give_up: Callable[[], None] | None = None
         super().__init__(*trainer_arguments, **trainer_keywords)
+        self._gathering = Gathering(self)
         settings.refuse_unsupported(self)
+        if loss is not None:
+            settings.refuse_other_losses(self, count)
         settings.warn_of_unused(self.args)
 
     @property
@@ -109,13 +119,13 @@ class SameStepTrainer(Trainer):
         """Which samples form each step; `plan.steps` is a scheduler's total."""
         if self._stepper is not None:
             return self._plan
-        return settings.make_plan(self.args, self.get_train_dataloader(), self._plan_keywords)
+        return self._make_plan(self.get_train_dataloader())
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         settings.refuse_unsupported(self)
         handler = self.callback_handler
         call = partial(self._call_event, handler.call_event)
-        comm = settings.joined_communicator(self.args)
+        comm, self._training_step = settings.joined_communicator(self.args), self._own_step()
         # Trainer's own handler may save within a step, on one rank, and then reports a success.
         taken = ["SIGTERM"] if self.args.enable_jit_checkpoint else []
         try:
@@ -123,6 +133,7 @@ class SameStepTrainer(Trainer):
                 comm.together(),
                 stop_requests(comm, *taken),
                 compat.replaced(handler, "call_event", call),
+                compat.replaced(self, "training_step", self._whole_step),
                 sharding.training(self),
             ):
                 output = super().train(*args, **kwargs)
@@ -136,7 +147,7 @@ class SameStepTrainer(Trainer):
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         self._close_stepper()
         feed = self._make_feed(dataloader)
-        self._counter = self._make_counter()
+        self._objective = self._make_objective()
         self._stepper = Stepper(feed, settings.joined_communicator(args), self._settings)
         self._checkpoints = Checkpoints(self, self._stepper)
         self.callback_handler.callbacks[:0] = [self._stepper, self._checkpoints]
@@ -157,20 +168,18 @@ class SameStepTrainer(Trainer):
         return round(plan.size / plan.schedule.steps_before(1))
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        """One empty batch stands for the coming step, whose samples `training_step` loads."""
+        """One empty batch stands for the coming step, whose samples `_whole_step` loads."""
         return [] if self._running.epoch_is_over else [{}], None
 
-    def training_step(
-        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
-    ) -> Tensor:
-        """Leave the whole step's exact gradient, which Trainer then clips and applies."""
+    def _whole_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """The loop's `training_step`: leaves the exact gradient, which Trainer then applies."""
         number, stepper = self.state.global_step + 1, self._running
         optimizer: Any = self.optimizer
         model.train()
         optimizer.train()
         step = PlannedStep(stepper.feed, number, 0, f"step {number}")
-        with self._local_losses():
-            applies = stepper.backward(step, self._loss_of(step), model, self, self._clip_norm)
+        assert self._objective is not None
+        applies = stepper.backward(step, self._objective, model, self, self._clip_norm)
         # With these, Trainer steps neither the optimizer nor the scheduler.
         self.accelerator.sync_gradients = applies
         compat.mark_skipped(optimizer, not applies)
@@ -193,12 +202,17 @@ class SameStepTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         # Trainer's own running sum is float32, and makes up a loss for a step that had none.
+        is_in_loss = self._objective is not None and self._objective.is_in_loss
+        if is_in_loss and self._gathering.puts_off(partial(super().log, dict(logs), start_time)):
+            return
         if stepper := self._stepper:
-            if self._is_in_loss:
+            if is_in_loss:
                 self._check_log_in_loss(logs)
             elif "loss" in logs and "learning_rate" in logs:
                 logs["loss"] = mean_of(stepper.unlogged)
+                logs |= {name: mean_of(each) for name, each in stepper.unlogged_terms.items()}
                 stepper.unlogged.clear()
+                stepper.unlogged_terms.clear()
             elif "train_loss" in logs and "train_runtime" in logs:
                 logs["train_loss"] = mean_of(stepper.losses)
         super().log(logs, start_time)
@@ -212,15 +226,15 @@ class SameStepTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """Evaluate each sample once; the loss is the mean over the whole dataset."""
-        if self._stepper is None:
-            self._counter = self._make_counter()
+        if self._stepper is None or self._objective is None:
+            self._objective = self._make_objective()
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
         return predicting.evaluation_loop(
             self,
             dataloader,
-            self._counter,
-            self._local_losses,
+            self._objective,
+            self._evaluation_group(),
             prediction_loss_only,
             ignore_keys,
             metric_key_prefix,
@@ -239,6 +253,32 @@ class SameStepTrainer(Trainer):
             reporting.correct_card(
                 Path(str(self.args.output_dir), "README.md"), self._plan_keywords
             )
+
+    # What the trainers of other libraries change.
+
+    def _make_plan(self, loader: Any) -> Plan:
+        keywords = self._plan_keywords
+        if "lengths" not in keywords and (found := self._lengths_of(loader.dataset)) is not None:
+            keywords = {**keywords, "lengths": found}
+        return settings.make_plan(self.args, loader, keywords)
+
+    def _lengths_of(self, dataset: Any) -> Any:
+        return None
+
+    def _own_loss(self) -> Loss | None:
+        """What takes the place of `compute_loss`, in training and in evaluation."""
+        return self._given_loss
+
+    def _own_step(self) -> Callable[..., Any] | None:
+        """A `training_step` that is to run for each micro-batch."""
+        is_stock = getattr(self.training_step, "__func__", None) is Trainer.training_step
+        return None if is_stock else self.training_step
+
+    def _evaluation_group(self) -> int | None:
+        """How many samples a `Joint` combines in an evaluation; None for all."""
+        if "batch_tokens" in self._plan_keywords and self.train_dataset is None:
+            return None
+        return self.get_total_train_batch_size(self.args)
 
     # Trainer has no public hook for these.
 
@@ -292,7 +332,7 @@ class SameStepTrainer(Trainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Tensor | None:
         """For `prediction_step`, which may also be called outside an evaluation."""
-        counter = getattr(self, "_counter", None) or self._make_counter()
+        counter = (self._objective or self._make_objective()).counter
         return as_divisor(counter.declared(batch_samples[0]), device)
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
@@ -329,7 +369,7 @@ class SameStepTrainer(Trainer):
 
     def _check_log_in_loss(self, logs: dict[str, float]) -> None:
         model: Any = self.model
-        fix = "Report such values with `compute_metrics`, or log them from a callback."
+        fix = 'Return such values as `Mean`s in a dict beside "loss", or gather them first.'
         if not model.training:
             warn(f"`log` inside an evaluation's loss records single batches of rank 0. {fix}")
             return
@@ -361,15 +401,16 @@ class SameStepTrainer(Trainer):
             self.remove_callback(self._checkpoints)
         self._stepper = None
 
-    def _make_counter(self) -> Counter:
+    def _make_objective(self) -> Objective:
         is_custom = settings.has_custom_loss(self)
         has_function = self.compute_loss_func is not None or self.label_smoother is not None
-        return Counter(self._count, self.model, has_function, is_custom, self._settings.accept)
+        counter = Counter(self._count, self.model, has_function, is_custom, self._settings.accept)
+        return Objective(self, counter, self._gathering, self._own_loss(), self._training_step)
 
     def _make_feed(self, loader: Any) -> Feed:
         model: Any = self.model
         comm, modules = settings.joined_communicator(self.args), Modules([model])
-        self._plan = settings.make_plan(self.args, loader, self._plan_keywords)
+        self._plan = self._make_plan(loader)
         plan = spec_of(self._plan)
         micro_batch, micro_tokens = settings.micro_limits(loader, *self._limits)
         layout = make_layout(comm, modules, micro_batch, micro_tokens, plan.lengths)
@@ -384,42 +425,3 @@ class SameStepTrainer(Trainer):
         # Trainer's own FSDP shards the model later.
         later = self.args.device if self.is_fsdp_enabled else None
         return make_feed(plan, source, layout, comm, modules, Workers.of(loader), history, later)
-
-    def _loss_of(self, step: PlannedStep) -> Callable[[Any], Mean]:
-        def mean_loss(batch: Any) -> Mean:
-            """Each micro-batch is put to `compute_loss` as if it were a whole batch."""
-            batch = compat.prepared_inputs(self, batch)
-            declared, labels = self._counter.declared(batch), batch.get("labels")
-            count = number_of_samples(batch) if declared is None else declared
-            divisor = as_divisor(declared, self.args.device)
-            with self.compute_loss_context_manager():
-                loss: Any = self.compute_loss(self.model_wrapped, batch, num_items_in_batch=divisor)
-            mean = Mean.from_mean(loss, count)
-            if step.is_audited:
-                return mean
-            return checked(mean, self._counter.verify(loss, count, labels, is_cut=step.is_cut))
-
-        # Messages and the audit look at the user's function.
-        is_custom = settings.has_custom_loss(self)
-        own = self.compute_loss if is_custom else self.compute_loss_func or self.model
-        vars(mean_loss)["__wrapped__"] = getattr(own, "forward", own)
-        return mean_loss
-
-    @contextmanager
-    def _local_losses(self) -> Iterator[None]:
-        """Keep `compute_loss` from the other ranks, and from scaling by their number for DDP."""
-        args, accelerator = self.args, self.accelerator
-        with ExitStack() as undo:
-            undo.enter_context(compat.replaced(self, "_is_in_loss", True))
-            undo.enter_context(compat.replaced(args, "average_tokens_across_devices", False))
-            for name in _COLLECTIVES - vars(accelerator).keys() if args.world_size > 1 else ():
-                undo.enter_context(compat.replaced(accelerator, name, _refuse_collective))
-            yield
-
-
-def _refuse_collective(*_: Any, **__: Any) -> None:
-    raise InputError(
-        "`compute_loss` or `prediction_step` communicates with other ranks, but they run different "
-        "numbers of micro-batches. Return this micro-batch's own values: samestep reduces the loss "
-        "and gathers predictions. For a loss that couples samples, use `Run` with a `Joint`."
-    )

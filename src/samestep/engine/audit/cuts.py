@@ -71,7 +71,7 @@ def compare_cuts(
 
 def _distinct(parts: dict[Key, Part]) -> list[tuple[Key, Part]]:
     """One from each line, since a small term would hide behind a large one."""
-    by_line = {part.origin.calls: (key, part) for key, part in parts.items()}
+    by_line = {(p.origin.calls or key, p.is_product): (key, p) for key, p in parts.items()}
     return list(by_line.values())[-_MOST_PARTS:]
 
 
@@ -138,7 +138,7 @@ class _Comparison:
         """Whether it is, though it claims to be a mean over something."""
         found = self._probe.measure(piece, self._trial)
         part = found.parts.get(self._trial.key)  # type: ignore[arg-type]
-        return bool(found.count and part and part.total.isnan())
+        return bool(found.count and part and part.total.isnan().any())
 
     def _noise_explains(self) -> bool:
         """Whether a sample gets other noise at another place in a batch."""

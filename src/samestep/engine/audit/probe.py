@@ -127,7 +127,8 @@ class Probe:
                 self.forward_bytes = max(self.forward_bytes, operations.new_bytes)
                 shape, parts = shape_of(term), parts_of(term)
                 keys = [k if isinstance(k, str) else max(k, -1) for k in shape.keys]
-                chosen = [p for k, p in zip(keys, parts, strict=True) if trial.key in (k, None)]
+                sums = [_with_fixed_means(part) if part.is_product else part for part in parts]
+                chosen = [p for k, p in zip(keys, sums, strict=True) if trial.key in (k, None)]
                 live = [part for part in chosen if not part.divides_by_zero]
                 roots = weighted(live, [1.0] * len(live), 1.0, guards=False)
                 self._external.look(roots.tensors)
@@ -189,3 +190,9 @@ class Probe:
         # Uneven weights, since the plain sum of a normalised row has no gradient.
         first, *rest = (Sum(t * torch.arange(t.shape[1], device=t.device).cos()) for t in flat)
         return sum(rest, cast(Term, first))
+
+
+def _with_fixed_means(part: Part) -> Part:
+    """A product may couple samples, but its two sums must not. Probabilities need uneven means."""
+    total = part.total
+    return part.linearised(torch.arange(total.numel(), device=total.device).cos().view_as(total))

@@ -9,9 +9,9 @@ import numpy as np
 
 from samestep.arguments import Integers
 from samestep.data.batches import copied, leaves_in, stack
-from samestep.data.feed import CutStep, Feed, portable
+from samestep.data.feed import CutStep, portable
 from samestep.data.planned import PlannedStep
-from samestep.data.prefetch import Prefetcher
+from samestep.data.prefetch import Prefetcher, Workers
 from samestep.data.source import Request, Source
 
 FEW_ROWS, _CANDIDATES = 6, 12
@@ -29,10 +29,12 @@ class _ReadTwice(Source):
         return copied(self.samples(request)), self.samples(request)
 
 
-def read_samples(feed: Feed, request: Request, kind: type[Source] = _ReadOnce) -> Any:
+def read_samples(
+    source: Source, workers: Workers, request: Request, kind: type[Source] = _ReadOnce
+) -> Any:
     """In a worker if the run has any, since a dataset may open files that must not fork."""
-    source = kind(feed.source.dataset, None)
-    workers = replace(feed.workers, number=min(feed.workers.number, 1))
+    source = kind(source.dataset, None)
+    workers = replace(workers, number=min(workers.number, 1))
     with closing(Prefetcher(source, [(0, portable(request))], workers, False)) as loader:
         return next(loader)[1]
 
@@ -68,7 +70,8 @@ class Samples:
 
     def _read(self, kind: type[Source], positions: Integers) -> Any:
         feed = self._step.feed
-        return read_samples(feed, self._cut.request(positions, feed.plan.seed), kind)
+        request = self._cut.request(positions, feed.plan.seed)
+        return read_samples(feed.source, feed.workers, request, kind)
 
     def choices(self) -> list[Rows]:
         """Samples as unlike as can be, then two small ones of a shape, for when those fail."""

@@ -70,7 +70,8 @@ class Candidates:
     def _add(self, indices: Any) -> list[int]:
         new = [n for n in dict.fromkeys(indices.tolist()) if n not in self._indices]
         if new:
-            samples = read_samples(self._feed, self._request(np.array(new)))
+            feed = self._feed
+            samples = read_samples(feed.source, feed.workers, self._request(np.array(new)))
             if isinstance(samples, list) and len(samples) == len(new):
                 self._samples += samples
             self._indices += new

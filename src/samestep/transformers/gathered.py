@@ -1,0 +1,154 @@
+"""Makes of the values that micro-batches gathered what one whole batch would have gathered.
+
+Rows are joined. A value of fixed shape may be a sum, a mean or an extreme, and nothing in it says
+which, so a micro-batch is computed whole and in two parts to find out.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samestep.arguments import Integers
+from samestep.errors import InputError
+from samestep.losses.totals import in_order
+
+ROWS, SUM = "rows", "sum"
+# In the order of preference, where trials cannot tell them apart.
+_RULES = (SUM, "mean by count", "mean by sample", "max", "min")
+# Wide enough for bfloat16. A sum and a mean are a factor of two apart.
+_FIT, _ROUNDING, _MARGIN = 0.05, 1e-6, 4
+_MOST_MISFITS, _MOST_TRIALS = 3, 12
+
+
+class Record(NamedTuple):
+    """What one micro-batch gathered."""
+
+    positions: Integers
+    lines: list[str]
+    values: list[Any]
+    """One for each line: a tensor, or a list of other things."""
+    count: Any
+    padding: float | None
+    """What `pad_across_processes` was to pad with."""
+
+
+class Rules:
+    """How each gathered value of one sequence of calls combines."""
+
+    def __init__(self, size: int) -> None:
+        self._open = [list(_RULES) for _ in range(size)]
+        self._is_tried = [False] * size
+        self._misfits = [0] * size
+        self._trials = 0
+
+    def combined(
+        self, records: list[Record], measure: Callable[[Integers], Record], processes: int
+    ) -> list[Any]:
+        """Each value as `processes` would have gathered it from even shares of one batch."""
+        everything = np.sort(np.concatenate([record.positions for record in records]))
+        for n in range(len(self._open)):
+            by_size = sorted(records, key=lambda record, n=n: -_size(record.values[n]))  # type: ignore[misc]
+            for record in (by_size * _MOST_MISFITS)[:_MOST_MISFITS]:
+                if self._is_in_doubt(n, records) and len(everything) > 1:
+                    others = everything[~np.isin(everything, record.positions)]
+                    others = np.roll(others, self._trials)[: max(0, 3 - len(record.positions))]
+                    self._try(np.concatenate([record.positions, others]), measure)
+            if self._misfits[n] >= _MOST_MISFITS:
+                raise InputError(
+                    f"The value gathered at {records[0].lines[n]} is no sum, mean or extreme over "
+                    "the batch, so what is logged of it would depend on the layout. Gather one "
+                    "value for each sample, or a sum and its count, and compute it from those."
+                )
+        return [_spread(rules[0], records, n, processes) for n, rules in enumerate(self._open)]
+
+    def _is_in_doubt(self, n: int, records: list[Record]) -> bool:
+        values = [record.values[n] for record in records]
+        if not isinstance(values[0], Tensor) or len({each.shape for each in values}) > 1:
+            self._open[n] = [ROWS]
+        if self._open[n] == [ROWS] or self._misfits[n] >= _MOST_MISFITS:
+            return False
+        if not self._is_tried[n]:
+            return True
+        first, *others = (_combined(rule, records, n) for rule in self._open[n])
+        return self._trials < _MOST_TRIALS and any(_gap(first, o) > _ROUNDING for o in others)
+
+    def _try(self, positions: Integers, measure: Callable[[Integers], Record]) -> None:
+        self._trials += 1
+        edge = max(1, len(positions) // 3)
+        whole, *parts = map(measure, (positions, positions[:edge], positions[edge:]))
+        if any(len(each.values) != len(self._open) for each in (whole, *parts)):
+            raise uneven_calls()
+        for n, rules in enumerate(self._open):
+            value = whole.values[n]
+            if rules == [ROWS] or not isinstance(value, Tensor):
+                continue
+            if any(part.values[n].shape != value.shape for part in parts):
+                rules[:] = [ROWS]
+                continue
+            gaps = [_gap(value, _combined(rule, parts, n)) for rule in rules]
+            if min(gaps) > _FIT:
+                self._misfits[n] += not self._is_tried[n]
+                continue
+            self._is_tried[n], limit = True, min(_FIT, _MARGIN * min(gaps) + _ROUNDING)
+            rules[:] = [rule for rule, gap in zip(rules, gaps, strict=True) if gap <= limit]
+
+
+def uneven_calls() -> InputError:
+    return InputError(
+        "The loss gathers other things in some micro-batches than in others, so they cannot be "
+        "matched up. Make the same calls for every batch, as several processes must anyway."
+    )
+
+
+def _size(value: Any) -> float:
+    """A value of 0 would fit every rule."""
+    return float(value.double().abs().nan_to_num().sum()) if isinstance(value, Tensor) else 0.0
+
+
+def _gap(first: Tensor, second: Tensor) -> float:
+    first, second = first.double().nan_to_num(), second.double().nan_to_num()
+    return float((first - second).norm() / max(float(first.norm()), float(second.norm()), 1e-300))
+
+
+def _combined(rule: str, records: Sequence[Record], n: int) -> Tensor:
+    values = torch.stack([record.values[n] for record in records]).double()
+    if rule in (SUM, "max", "min"):
+        found: Tensor = getattr(values, rule if rule == SUM else f"a{rule}")(0)
+        return found
+    by_count = rule == "mean by count"
+    sizes = [r.count if by_count and r.count is not None else len(r.positions) for r in records]
+    weights = torch.tensor(list(map(float, sizes)), dtype=torch.float64, device="cpu")
+    # A mean over nothing is NaN.
+    total: Tensor = torch.tensordot(weights[weights > 0], values[weights > 0], 1)
+    return total / weights.sum()
+
+
+def _spread(rule: str, records: Sequence[Record], n: int, processes: int) -> Any:
+    if rule == ROWS:
+        return _joined(records, n)
+    first = records[0].values[n]
+    kind = torch.long if first.dtype == torch.bool else first.dtype
+    value = _combined(rule, records, n).to(kind)
+    if processes == 1:
+        return value
+    others = torch.zeros_like(value) if rule == SUM else value
+    return torch.cat(torch.atleast_1d([value] + [others] * (processes - 1)))
+
+
+def _joined(records: Sequence[Record], n: int) -> Any:
+    blocks = [record.values[n] for record in records]
+    if isinstance(blocks[0], Tensor) and len({block.shape[1:] for block in blocks}) > 1:
+        if records[0].padding is None:
+            raise InputError(
+                f"The tensors gathered at {records[0].lines[n]} differ in width from batch to "
+                "batch. Call `accelerator.pad_across_processes` first, as several processes must."
+            )
+        nested = torch.nested.nested_tensor(blocks).to_padded_tensor(records[0].padding)
+        blocks = [padded[: len(block)] for padded, block in zip(nested, blocks, strict=True)]
+    pieces = list(zip((record.positions for record in records), blocks, strict=True))
+    if not isinstance(blocks[0], Tensor):
+        return [item for block in blocks for item in block]
+    return in_order(pieces) if all(len(p) == len(b) for p, b in pieces) else torch.cat(blocks)
