@@ -302,6 +302,8 @@ class Printed(Event):
 class Saved(Event):
     where: str | None
     guard: str | None = None
+    after_updates: int | None = None
+    """If another thread wrote it: how many `Update`s there had been when that got its work."""
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from ..events import (
     Delivery,
     Event,
     Fact,
+    Saved,
     Sketch,
     Sweep,
     Update,
@@ -185,10 +186,14 @@ class RecordedRun:
         by_rows: dict[tuple[str, ...], list[Delivery]] = {}
         previous: list[Delivery] = []
         position = index = lap = 0
+        after_updates = [0]
         for event in events:
             self.position[event] = position
             if isinstance(event, Update):
                 position, index = position + (event.optimizer == self.primary), 0
+                after_updates.append(position)
+            elif isinstance(event, Saved) and event.after_updates is not None:
+                self.position[event] = after_updates[: event.after_updates + 1][-1]
             elif isinstance(event, Backward):
                 own = [deliveries[serial] for serial in event.deliveries]
                 if own and event.rows:

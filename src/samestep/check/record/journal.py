@@ -5,12 +5,13 @@ import hashlib
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator
 from inspect import CO_VARARGS
 from pathlib import Path
 from types import CodeType, FrameType
 
-from ..events import EVENTS_CAP, Event, Fact, Settings, encode
+from ..events import EVENTS_CAP, Event, Fact, Settings, Update, encode
 from .flow import Place, enclosing_loop, remainder_test
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -64,6 +65,8 @@ class Journal:
         self.settings = settings
         self.store = Path(settings.store)
         self.collectives = 0
+        self.updates = 0
+        self.training_thread = threading.get_ident()
         self.failed = False
         self._cwd = settings.cwd
         self.last_update: list[Place] = []
@@ -92,6 +95,8 @@ class Journal:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self._files[pid] = os.open(self.directory / f"{pid}.events", flags, 0o600)
         event.rank = self.rank
+        if isinstance(event, Update):
+            self.updates, self.training_thread = self.updates + 1, threading.get_ident()
         self._written += os.write(self._files[pid], encode(event))
 
     def fact(self, name: str, value: str = "", where: str | None = None) -> None:

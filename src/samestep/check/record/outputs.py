@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import functools
-import io
 import logging
 import re
 import sys
@@ -12,10 +11,11 @@ from typing import Any
 
 import torch
 
-from ..events import Log, Printed, Saved
+from ..events import Log, Printed
 from .forwards import Forwards
 from .journal import Journal
 from .patching import Call, argument, when_imported, wrap
+from .saves import Saves
 from .sketch import tensors_in
 from .updates import Optimizers
 
@@ -42,9 +42,7 @@ class Outputs:
         self._logging = False
         self._lines: dict[str, str | None] = {}
         self._rows = 0
-        wrap(torch, "save", self._save)
-        when_imported("safetensors.torch", lambda m: wrap(m, "save_file", self._save))
-        when_imported("torch.distributed.checkpoint", lambda m: wrap(m, "save", self._save))
+        Saves(journal)
         wrap(builtins, "print", self._print)
         with contextlib.suppress(AttributeError):
             wrap(sys.stdout, "write", self._write)
@@ -149,13 +147,6 @@ class Outputs:
 
         self._sink(module.Trainer, "log", "Trainer", read)
         wrap(module.Trainer, "__init__", self._configure)
-
-    def _save(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        # Tensors are also saved to memory, to be sent elsewhere. Lightning's checkpoints begin so.
-        in_memory = isinstance(argument(args, kwargs, 1, "f"), io.BytesIO)
-        if not in_memory or "lightning" in str(sys._getframe(2).f_globals.get("__name__")):
-            self._journal.emit(Saved(self._journal.line(), self._journal.guard()))
-        return original(*args, **kwargs)
 
     def _configure(self, original: Call, *args: Any, **kwargs: Any) -> None:
         self._journal.fact("configured")

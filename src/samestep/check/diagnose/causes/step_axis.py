@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from ...compare.names import is_metric
 from ...compare.study import Study
+from ...compare.timeline import RecordedRun
 from ...events import (
     Log,
     Saved,
@@ -45,6 +46,12 @@ def _saves_the_best(case: Case, reference: Study, ours: list[int], theirs: list[
     return ours[:1] == theirs[:1] and chances[0] & chances[1] >= {*ours, *theirs}
 
 
+def _may_lack_saves(*runs: RecordedRun) -> bool:
+    """A run that was stopped may have left its latest to a thread that had not begun it."""
+    is_apart = any(saved.after_updates is not None for run in runs for saved in run.events(Saved))
+    return is_apart and not all(run.finished for run in runs)
+
+
 def find(case: Case) -> None:
     run, reference = case.study.own, case.study.against
     if reference is None:
@@ -64,7 +71,10 @@ def find(case: Case) -> None:
         (mine, where), (other, line) = ours.get(name, ({}, None)), theirs.get(name, ({}, None))
         if "logged" in name and not (mine and other) and (not whole or "rank" in name):
             continue
-        a, b = ([p for p in sorted(marks) if 0 < p <= horizon] for marks in (mine, other))
+        last = horizon
+        if "Checkpoints" in name and _may_lack_saves(run, reference.own):
+            last = min(horizon, max(mine, default=0), max(other, default=0))
+        a, b = ([p for p in sorted(marks) if 0 < p <= last] for marks in (mine, other))
         moved = [p for p in a if p < min(lengths) and mine[p] != other.get(p)]
         if a != b and "Checkpoints" in name and _saves_the_best(case, reference, a, b):
             continue
