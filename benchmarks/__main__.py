@@ -15,8 +15,9 @@ from benchmarks.environment import prepare
 
 _NAMES = (
     "medquad ewt demo equal equal-short digits-tensors digits-samples joint dropout-gpt2 "
-    "dropout-bert batchnorm distilgpt2 save scale"
+    "dropout-bert batchnorm distilgpt2 sft dpo save scale"
 )
+_NEED_DATA = ["medquad", "ewt", "sft", "dpo"]
 _FINDINGS = ("save", "scale")
 """These race nobody, and run on one process."""
 
@@ -24,12 +25,12 @@ _FINDINGS = ("save", "scale")
 def _chosen_cases(only: str | None, data: Path | None, quick: bool) -> list[str]:
     known = _NAMES.split()
     if only is None:
-        left_out = ["demo"] if data else ["medquad", "ewt"]
+        left_out = ["demo"] if data else _NEED_DATA
         return [name for name in known if name not in left_out + ["distilgpt2"] * quick]
     for name in (names := [name.strip() for name in only.split(",")]):
         if name not in known:
             raise click.UsageError(f"There is no case {name!r}. Choose from {', '.join(known)}.")
-        if name in ("medquad", "ewt") and not data:
+        if name in _NEED_DATA and not data:
             raise click.UsageError(f"The case {name} needs `--data`.")
     return names
 

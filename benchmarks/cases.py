@@ -268,6 +268,18 @@ def batch_norm(settings: Settings, processes: int) -> Case:
     )
 
 
+def fine_tuning(method: str, settings: Settings, processes: int) -> Case:
+    from benchmarks import with_trl
+
+    assert settings.data
+    ours, default, small, *others = with_trl.contenders(
+        method, settings.data, settings.repeats, settings.quick
+    )
+    comparisons = [Comparison(ours.name, default.name, 1.5, 1.0)]
+    comparisons += [Comparison(small.name, other.name, 1.0) for other in others]
+    return Case(f"{method} on MedQuAD, small GPT-2", [ours, default, small, *others], comparisons)
+
+
 CASES: dict[str, Callable[[Settings, int], Case]] = {
     "medquad": partial(ragged, "medquad"),
     "ewt": partial(ragged, "ewt"),
@@ -280,5 +292,7 @@ CASES: dict[str, Callable[[Settings, int], Case]] = {
     "dropout-gpt2": partial(dropout, "GPT-2"),
     "dropout-bert": partial(dropout, "BERT"),
     "batchnorm": batch_norm,
+    "sft": partial(fine_tuning, "SFT"),
+    "dpo": partial(fine_tuning, "DPO"),
     "distilgpt2": pretrained,
 }

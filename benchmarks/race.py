@@ -76,6 +76,10 @@ class _Stopwatch:
         else:
             self._rows += (args[0] if args else kwargs["images"]).shape[0]
 
+    def count_if_trained(self, _: nn.Module, __: Any, kwargs: dict[str, Any], output: Any) -> None:
+        if output.log_probs.requires_grad:
+            output.log_probs.register_hook(lambda _: self._masks.append(kwargs["input_ids"] != 0))
+
     def end_step(self, *_: Any) -> None:
         self._steps_left -= 1
         if self._steps_left:
@@ -106,7 +110,10 @@ def _train(contender: Contender, processes: int, kind: str, rank: int, pipe: Con
     model = work.make_model().to(device).train()
     initial = _sample_of_weights(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    model.register_forward_pre_hook(stopwatch.count, with_kwargs=True)
+    if work.is_trl:
+        model.register_forward_hook(stopwatch.count_if_trained, with_kwargs=True)
+    else:
+        model.register_forward_pre_hook(stopwatch.count, with_kwargs=True)
     optimizer.register_step_post_hook(stopwatch.end_step)
     contender.train(Entry(work, model, optimizer, device, rank, processes))
     return _Finish(stopwatch.peak_bytes(), float((_sample_of_weights(model) - initial).norm()))

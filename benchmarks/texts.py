@@ -22,6 +22,15 @@ def medquad(data: Path) -> list[Tokens]:
     return _gpt2_tokens([f"{row['question']} {row['answer']}" for row in _rows(data / "medquad")])
 
 
+def medquad_pairs(data: Path) -> list[tuple[Tokens, Tokens]]:
+    """Each question with its answer."""
+    rows = _rows(data / "medquad")
+    questions, answers = (
+        _gpt2_tokens([row[side] for row in rows]) for side in ("question", "answer")
+    )
+    return [(question[:-1], answer) for question, answer in zip(questions, answers, strict=True)]
+
+
 def ewt(data: Path) -> list[Tokens]:
     return _gpt2_tokens([" ".join(row["words"]) for row in _rows(data / "ud_ewt")])
 

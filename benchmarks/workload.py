@@ -26,6 +26,8 @@ class Workload:
     heats: int = 1
     """How often all of it is run, in fresh processes. With several, the steps must be alike."""
     norm_group: int | None = None
+    is_trl: bool = False
+    """Then token 0 is padding, and only a pass that is followed by a backward pass counts."""
 
     @property
     def steps(self) -> int:

@@ -25,7 +25,15 @@ _OUT_OF_MEMORY = (
     "_STATUS_ALLOC_FAILED",  # cuBLAS, cuDNN and their kin allocate outside torch's cache.
 )
 _ON_ALL_RANKS = "_samestep_on_all_ranks"
-_LIBRARIES = {"samestep", "torch", "lightning", "pytorch_lightning", "transformers", "contextlib"}
+_LIBRARIES = {
+    "samestep",
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+    "trl",
+    "contextlib",
+}
 
 
 class SamestepError(RuntimeError):

@@ -29,9 +29,9 @@ class Weighted(SameStepTrainer):
         return WeightedRandomSampler([1.0] * 30, 30)
 
 
-class OwnStep(SameStepTrainer):
-    def training_step(self, model, inputs, num_items_in_batch=None):
-        return super().training_step(model, inputs)
+class OwnBatches(SameStepTrainer):
+    def get_batch_samples(self, *args):
+        return super().get_batch_samples(*args)
 
 
 class OwnEvaluation(Trainer):
@@ -51,7 +51,7 @@ class Logs(SameStepTrainer):
 
 class Gathers(SameStepTrainer):
     def compute_loss(self, model, inputs, **kwargs):
-        self.accelerator.gather_for_metrics(targets(inputs))
+        self.accelerator.gather_for_metrics(inputs["labels"].float().std())
         return super().compute_loss(model, inputs, **kwargs)
 
 
@@ -78,7 +78,7 @@ class Stream(IterableDataset):
         ({"train_sampling_strategy": "group_by_length"}, {}, "LengthGroupedSampler.*`lengths`"),
         ({"train_sampling_strategy": "batch_rebalance"}, {}, "BatchRebalanceSampler.*`lengths`"),
         ({}, {"kind": Weighted}, "WeightedRandomSampler.*`sampling_weights`"),
-        ({}, {"kind": OwnStep}, "OwnStep overrides `training_step`.*`compute_loss`"),
+        ({}, {"kind": OwnBatches}, "OwnBatches overrides `get_batch_samples`.*`count`"),
         ({}, {"kind": MixedIn}, "OwnEvaluation overrides `evaluation_loop`.*never run"),
         ({}, {"compute_loss_func": summed}, "wrong count .`summed`.*sum must not"),
         ({"optim": "lomo"}, {}, "during each backward pass"),
@@ -196,7 +196,7 @@ def train_unaware(folder):
     ("function", "message"),
     [
         (fail_on_last_rank, "a typo"),
-        (gather_in_the_loss, "`Joint`"),
+        (gather_in_the_loss, "no sum, mean or extreme"),
         (miscount, "wrong count"),
         (differ, "ranks differ"),
         (train_unaware, "use_cpu=True"),

@@ -51,9 +51,16 @@ class Experts:
             stand_in = torch.compiler.disable(lambda *a, own=own, **k: own(*a, **k))
             stand_in.__wrapped__ = inspect.unwrap(stock)
             setattr(home, _FUNCTION, stand_in)
+        # Under `no_sync` that search finds nothing, and only hides how the loss was put together.
+        assert self._modules is not None
+        searching = [ddp for ddp in self._modules.ddp if ddp.find_unused_parameters]
+        for ddp in searching:
+            ddp.find_unused_parameters = False
         try:
             yield
         finally:
+            for ddp in searching:
+                ddp.find_unused_parameters = True
             for home, stock in before.items():
                 setattr(home, _FUNCTION, stock)
 

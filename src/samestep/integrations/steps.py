@@ -49,6 +49,7 @@ class AdaptedEngine:
         scaler: Any,
         clip_norm: Callable[[Sequence[Tensor]], float | None],
         owners: Sequence[Any] = (),
+        counts: Callable[[Any], Any] | None = None,
     ) -> StepGradient:
         """Leave it in `.grad`, scaled as `scaler` expects. Every rank must call.
 
@@ -74,7 +75,14 @@ class AdaptedEngine:
             raise InputError("No parameter requires a gradient. Unfreeze those that should learn.")
         scale = scale_of(scaler, modules.device, replays=True)
         gradient = self._engine.gradient(
-            step, loss, modules, self.parameters, loss_scale=scale, clip_norm=limit, owners=owners
+            step,
+            loss,
+            modules,
+            self.parameters,
+            counts=counts,
+            loss_scale=scale,
+            clip_norm=limit,
+            owners=owners,
         )
         now = held_by(optimizer)
         if len(now) != len(held) and len(distinct(self.parameters + now)) > len(self.parameters):

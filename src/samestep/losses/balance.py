@@ -63,12 +63,23 @@ def parts_in(value: Any) -> tuple[Any, list[Balance]]:
     return (value.rest, value.balances) if isinstance(value, WithBalance) else (value, [])
 
 
+def _has_graph(value: Any) -> bool:
+    return isinstance(value, WithBalance) and value.value.requires_grad
+
+
 def _split(name: str, func: Any, args: Any, kwargs: Any) -> tuple[Tensor, list[Balance]] | None:
     if not args:
         return None
     first, own = parts_in(args[0])
     if name == "detach":
         return first.detach(), [each._replace(factors=each.factors.detach()) for each in own]
+    if name == "register_hook":  # FSDP must hear of the backward pass, wherever that starts.
+        for each in (first, *(balance.factors for balance in own)):
+            if each.requires_grad:
+                each.register_hook(args[1])
+    # Inside a custom autograd function, whose backward pass the parts would go around.
+    if not torch.is_grad_enabled() and any(map(_has_graph, args)):
+        return None
     if name in _KEEPS and own and first.ndim == 0:
         return func(first, *(parts_in(each)[0] for each in args[1:]), **kwargs), own
     if len(args) != 2 or kwargs:

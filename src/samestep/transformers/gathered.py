@@ -18,8 +18,11 @@ from samestep.losses.totals import in_order
 ROWS, SUM = "rows", "sum"
 # In the order of preference, where trials cannot tell them apart.
 _RULES = (SUM, "mean by count", "mean by sample", "max", "min")
-# Wide enough for bfloat16. A sum and a mean are a factor of two apart.
-_FIT, _ROUNDING, _MARGIN = 0.05, 1e-6, 4
+# How near a rule must come. A sum and a mean are a factor of two apart.
+_FIT, _FIT_IN_LOW_PRECISION = 1e-3, 0.05
+# A value that is near 0 may be nothing but the rounding of larger ones.
+_LEAST_SIZE = 0.01
+_ROUNDING, _MARGIN = 1e-6, 4
 _MOST_MISFITS, _MOST_TRIALS = 3, 12
 
 
@@ -38,11 +41,14 @@ class Record(NamedTuple):
 class Rules:
     """How each gathered value of one sequence of calls combines."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, may_be_sums: list[bool], *, is_precise: bool) -> None:
+        """For each value, whether to take it for a sum if it fits no rule."""
+        self._may_be_sums, size = may_be_sums, len(may_be_sums)
         self._open = [list(_RULES) for _ in range(size)]
         self._is_tried = [False] * size
         self._misfits = [0] * size
         self._trials = 0
+        self._fit = _FIT if is_precise else _FIT_IN_LOW_PRECISION
 
     def combined(
         self, records: list[Record], measure: Callable[[Integers], Record], processes: int
@@ -52,11 +58,12 @@ class Rules:
         for n in range(len(self._open)):
             by_size = sorted(records, key=lambda record, n=n: -_size(record.values[n]))  # type: ignore[misc]
             for record in (by_size * _MOST_MISFITS)[:_MOST_MISFITS]:
-                if self._is_in_doubt(n, records) and len(everything) > 1:
+                if self._is_in_doubt(n, records):
                     others = everything[~np.isin(everything, record.positions)]
                     others = np.roll(others, self._trials)[: max(0, 3 - len(record.positions))]
-                    self._try(np.concatenate([record.positions, others]), measure)
-            if self._misfits[n] >= _MOST_MISFITS:
+                    chosen = np.concatenate([record.positions, others])
+                    self._try(np.resize(chosen, max(3, len(chosen))), measure)
+            if self._misfits[n] >= _MOST_MISFITS and not self._may_be_sums[n]:
                 raise InputError(
                     f"The value gathered at {records[0].lines[n]} is no sum, mean or extreme over "
                     "the batch, so what is logged of it would depend on the layout. Gather one "
@@ -89,10 +96,10 @@ class Rules:
                 rules[:] = [ROWS]
                 continue
             gaps = [_gap(value, _combined(rule, parts, n)) for rule in rules]
-            if min(gaps) > _FIT:
+            if min(gaps) > self._fit:
                 self._misfits[n] += not self._is_tried[n]
                 continue
-            self._is_tried[n], limit = True, min(_FIT, _MARGIN * min(gaps) + _ROUNDING)
+            self._is_tried[n], limit = True, _MARGIN * min(gaps) + self._fit / 100
             rules[:] = [rule for rule, gap in zip(rules, gaps, strict=True) if gap <= limit]
 
 
@@ -110,7 +117,9 @@ def _size(value: Any) -> float:
 
 def _gap(first: Tensor, second: Tensor) -> float:
     first, second = first.double().nan_to_num(), second.double().nan_to_num()
-    return float((first - second).norm() / max(float(first.norm()), float(second.norm()), 1e-300))
+    return float(
+        (first - second).norm() / max(float(first.norm()), float(second.norm()), _LEAST_SIZE)
+    )
 
 
 def _combined(rule: str, records: Sequence[Record], n: int) -> Tensor:

@@ -60,8 +60,9 @@ class Samples(NamedTuple):
 class Gathering:
     """One for each trainer."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, files_of_sums: tuple[str, ...]) -> None:
         self._trainer = trainer
+        self._files_of_sums = files_of_sums
         self._processes = trainer.args.world_size
         self._lines: list[str] = []
         self._values: list[Any] = []
@@ -167,7 +168,11 @@ class Gathering:
         is_new = lines not in self._known
         order = np.arange(samples.size) if samples.lengths is None else samples.lengths.argsort()
         if is_new:
-            self._known[lines] = Rules(len(lines)), samples.load(order[:1])
+            sums = [line.startswith(self._files_of_sums) for line in lines]
+            # An accelerator's float32 products may have fewer bits.
+            is_precise = all(p.is_cpu and p.itemsize > 2 for p in modules.parameters())
+            is_precise &= self._trainer.accelerator.mixed_precision == "no"
+            self._known[lines] = Rules(sums, is_precise=is_precise), samples.load(order[:1])
         rules, batch = self._known[lines]
         values = rules.combined(records, measure, self._processes)
         for n in range(len(values)):

@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.data.batches import map_leaves
 from samestep.data.planned import PlannedStep
 from samestep.errors import InputError
-from samestep.integrations.counts import Counted
+from samestep.integrations.counts import Count, Counted
 from samestep.losses.terms import Collect, Joint, Loss, Mean, checked, functions_of
 from samestep.losses.totals import named_terms
 from samestep.modules.snapshot import Snapshot
@@ -34,9 +34,11 @@ class Objective:
         counter: Counter,
         gathering: Gathering,
         own: Loss | None,
+        counts: Count | None,
         training_step: Callable[..., Any] | None,
     ) -> None:
         self.counter = counter
+        self.counts = counts
         self.gathering = gathering
         self.own = own and self._on_device(own)
         """What the trainer was given as `loss`."""

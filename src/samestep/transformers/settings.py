@@ -1,5 +1,6 @@
 """Reads a plan from `TrainingArguments`, and refuses the settings that would defeat it."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -78,6 +79,14 @@ def refuse_unsupported(trainer: Any) -> None:
             f'`optim="{optimizer}"` updates the weights during each backward pass, so every '
             "micro-batch would be a step. Choose another optimizer."
         )
+
+
+def without_accumulation(value: Any) -> Any:
+    """A copy of `TrainingArguments` that leaves the cut to samestep. Anything else as it is."""
+    if isinstance(value, TrainingArguments) and value.gradient_accumulation_steps != 1:
+        value = copy.copy(value)
+        value.gradient_accumulation_steps = 1
+    return value
 
 
 def warn_of_unused(args: Any) -> None:

@@ -98,7 +98,7 @@ class Stepper(TrainerCallback):
         loss = objective.own or objective.for_training(step)
         with objective.computing(may_gather=objective.is_custom and not objective.own) as before:
             gradient = self._engine.gradient(
-                step, loss, model, trainer.optimizer, scaler, limit, owners
+                step, loss, model, trainer.optimizer, scaler, limit, owners, counts=objective.counts
             )
             result = gradient.totals.result()
             if before and gradient.applies:

@@ -58,6 +58,8 @@ class SameStepTrainer(Trainer):
     """
 
     _known_bases: tuple[type, ...] = ()
+    _files_of_sums: tuple[str, ...] = ()
+    """Where a single number that is gathered is a sum, unless a trial shows it to be another."""
 
     def __init__(
         self,
@@ -108,7 +110,7 @@ class SameStepTrainer(Trainer):
         self._training_step: Callable[..., Any] | None = None
         self._give_up: Callable[[], None] | None = None
         super().__init__(*trainer_arguments, **trainer_keywords)
-        self._gathering = Gathering(self)
+        self._gathering = Gathering(self, self._files_of_sums)
         settings.refuse_unsupported(self)
         if loss is not None:
             settings.refuse_other_losses(self, count)
@@ -269,6 +271,10 @@ class SameStepTrainer(Trainer):
         """What takes the place of `compute_loss`, in training and in evaluation."""
         return self._given_loss
 
+    def _counts(self) -> Count | None:
+        """Declares the denominators of a loss that has several."""
+        return None
+
     def _own_step(self) -> Callable[..., Any] | None:
         """A `training_step` that is to run for each micro-batch."""
         is_stock = getattr(self.training_step, "__func__", None) is Trainer.training_step
@@ -405,7 +411,8 @@ class SameStepTrainer(Trainer):
         is_custom = settings.has_custom_loss(self)
         has_function = self.compute_loss_func is not None or self.label_smoother is not None
         counter = Counter(self._count, self.model, has_function, is_custom, self._settings.accept)
-        return Objective(self, counter, self._gathering, self._own_loss(), self._training_step)
+        loss, counts = self._own_loss(), self._counts()
+        return Objective(self, counter, self._gathering, loss, counts, self._training_step)
 
     def _make_feed(self, loader: Any) -> Feed:
         model: Any = self.model

@@ -136,6 +136,10 @@ class Probe:
                     with self._computing():
                         torch.autograd.backward(roots.tensors, roots.gradients)
             sketch = sketch_of(job.parameters)
+            for key, part, linear in zip(keys, parts, sums, strict=True):
+                # The value of each factor goes into the other's gradient.
+                if part.is_product and trial.key in (key, None):
+                    sketch[0] += linear.total.item()
         finally:
             self.state.modules.abandon_backward()
             for leaf in (*job.parameters, *job.frozen, *job.untrained(), *self._external.found()):
