@@ -13,6 +13,7 @@ STARTUP = Path(__file__).parent / "startup"
 
 
 def pytest_configure():
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(STARTUP)]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)

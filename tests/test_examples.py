@@ -85,6 +85,23 @@ def test_finetune_gpt2_resumes_on_one_process_and_generates(tmp_path, ranks, cap
     assert "Answer : it is" in printed
 
 
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_trl_medquad_learns(tmp_path, capsys, method):
+    from examples import trl_medquad
+
+    write_data(tmp_path, make_pair, train=44, test=TOPICS)
+    config = transformers.GPT2Config(
+        vocab_size=len(WORDS), n_embd=16, n_layer=1, n_head=2, bos_token_id=2, eos_token_id=2
+    )
+    write_model(tmp_path / "model", transformers.AutoModelForCausalLM, config)
+    argv = [method, str(tmp_path), f"--model={tmp_path / 'model'}", f"--out={tmp_path / 'run'}"]
+    trl_medquad.main([*argv, "--lr=0.02", "--test-every=1"])
+
+    found = re.search(r"eval_loss: (\S+) before, (\S+) after", capsys.readouterr().out)
+    before, after = map(float, found.groups())
+    assert after < 0.8 * before
+
+
 def test_pos_tagger_has_the_same_bits_on_one_and_three_processes(tmp_path, ranks):
     write_data(tmp_path, make_sentence, train=60, test=11)
 

@@ -18,6 +18,7 @@ SIGNATURES = {
     "Mean": "values, *, where=None, weight=None, name=None",
     "Mean.from_sum": "total, count, *, name=None",
     "Mean.from_mean": "mean, count, *, name=None",
+    "Product": "first, second, *, where=None, name=None",
     "Sum": "values",
     "Collect": "values",
     "Joint": "encode, combine",
@@ -63,11 +64,12 @@ SUBMODULES = {
     "lightning": {"SameStepStrategy": STRATEGY},
     "lightning.pytorch_lightning": {"SameStepStrategy": STRATEGY},
     "transformers": {
-        "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, count=None, "
-        "micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, tail=None, "
-        "shuffle=None, seed=None, sampling_weights=None, norm_group=None, on_nonfinite='raise', "
-        "audit=True, accept=(), noise='sample', **trainer_keywords"
+        "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, loss=None, "
+        "count=None, micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, "
+        "tail=None, shuffle=None, seed=None, sampling_weights=None, norm_group=None, "
+        "on_nonfinite='raise', audit=True, accept=(), noise='sample', **trainer_keywords"
     },
+    "trl": {"SameStepSFTTrainer": None, "SameStepDPOTrainer": None},
     "testing": {
         "assert_layout_invariant": "command, layouts, *, steps=None, accept=(), timeout=180.0, "
         "cwd=None, constants=None, network=False",

@@ -1,6 +1,5 @@
 """Tiny models, a tokenizer and ragged data for TRL, and a run whose results can be compared."""
 
-import os
 import random
 
 import torch
@@ -66,7 +65,6 @@ def dataset(form, size, seed):
 
 def trainer_of(folder, method, case, rows=None, *, mixin=None, **keywords):
     """With no `rows`, the stock trainer with whole steps and one batch for evaluation."""
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import peft
     import trl
 
