@@ -9,7 +9,12 @@ from tests.trl_adapter.test_sft import EXPERTS, PACKING, Measuring
     ("method", "case", "keywords", "message"),
     [
         ("SFT", {"activation_offloading": True}, {}, "`activation_offloading`"),
-        ("SFT", PACKING | {"model": EXPERTS}, {}, "counts padding in the routers' balance"),
+        (
+            "SFT",
+            PACKING | {"model": EXPERTS, "pad_to_multiple_of": 8},
+            {},
+            "counts padding in the routers' balance",
+        ),
         ("SFT", {"train_sampling_strategy": "group_by_length"}, {}, "LengthGroupedSampler"),
         ("SFT", {}, {"loss": len}, "takes no `loss`"),
         ("SFT", {}, {"batch_size": None}, "Pass `batch_size`"),

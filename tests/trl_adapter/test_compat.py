@@ -13,7 +13,8 @@ from tests.trl_adapter.support import trainer_of
 
 def test_every_loss_of_dpo_is_known():
     kinds = set(re.findall(r'loss_type == "(\w+)"', inspect.getsource(DPOTrainer)))
-    assert kinds == {*compat.PAIR_LOSSES, *compat.SORTING_LOSSES, compat.TOKEN_LOSS}
+    assert "sigmoid" in kinds
+    assert kinds <= {*compat.PAIR_LOSSES, *compat.SORTING_LOSSES, compat.TOKEN_LOSS}
 
 
 @pytest.mark.parametrize("kind", [SFTTrainer, DPOTrainer])

@@ -7,6 +7,7 @@ from tests.trl_adapter.support import assert_same, train
 LORA = ("LoraConfig", {"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False})
 EXPERTS = {"family": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 0.5}
 PACKING = {"packing": True, "max_length": 20}
+FLAT = {"padding_free": True, "max_length": None}
 CASES = {
     "text": ({"gradient_checkpointing": True}, 3),
     "prompt and completion": ({"form": "completion", "max_length": 8}, 2),
@@ -16,11 +17,11 @@ CASES = {
     "prompt tuning": ({"peft": ("PromptTuningConfig", {"num_virtual_tokens": 3})}, 1),
     "packing": (PACKING, 2),
     "wrapped packing": (PACKING | {"packing_strategy": "wrapped"}, 1),
-    "padding-free": ({"padding_free": True, "pad_to_multiple_of": 8}, 2),
+    "padding-free": (FLAT | {"pad_to_multiple_of": 8}, 2),
     "padding-free packing": (PACKING | {"padding_free": True, "form": "completion"}, 3),
     "label smoothing": ({"label_smoothing_factor": 0.1}, 1),
     "experts": ({"model": EXPERTS, "form": "completion"}, 3),
-    "padding-free experts": ({"model": EXPERTS, "padding_free": True}, 1),
+    "padding-free experts": (FLAT | {"model": EXPERTS}, 1),
 }
 
 
@@ -33,7 +34,7 @@ def test_weights_logs_and_evaluation_are_those_of_whole_batches(ranks, tmp_path,
         assert_same(run, expected)
 
 
-@pytest.mark.parametrize("case", [{}, {"padding_free": True}, PACKING])
+@pytest.mark.parametrize("case", [{}, FLAT, PACKING])
 def test_dropout_is_the_same_on_any_layout(ranks, tmp_path, case):
     case = case | {"peft": (LORA[0], LORA[1] | {"lora_dropout": 0.3})}
     [expected] = ranks(1, train, tmp_path / "whole", "SFT", case, 7)

@@ -1,10 +1,11 @@
 """Trainer's evaluation loop on the engine: each sample once, and an exact loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import EvalPrediction
@@ -82,10 +83,14 @@ def evaluation_loop(
         require_data_parallel(comm, modules)
         # A model gives one loss for a batch, so only a batch of one gives each sample's own.
         rows = 1 if "loss" in args.include_for_metrics and not loss_only else batching.batch_size
+        plain, workers = Source(loader.dataset, loader.collate_fn), Workers.of(loader)
+        request = partial(evaluation_request, args.seed, keys_by_sample=False)
+        samples = Samples(plain, workers, request, size)
+        if objective.is_custom and not loss_only and _takes_several_rows(trainer, samples):
+            rows = 1  # The order of the rows would follow the cut.
         layout = make_layout(comm, modules, rows, None, None)
         # Progress bars take its length.
         trainer.callback_handler.eval_dataloader = loader
-        plain, workers = Source(loader.dataset, loader.collate_fn), Workers.of(loader)
         collate = partial(padding.collate_and_measure, loader.collate_fn)
         source = plain if loss_only else Source(loader.dataset, collate)
         settings = None, layout, args.seed, keys_by_sample, workers
@@ -98,14 +103,13 @@ def evaluation_loop(
         if not (objective.own and loss_only):
             with objective.computing(may_gather=True) as before:
                 result |= Evaluation(comm, modules, source, *settings).run(predict)
-                request = partial(evaluation_request, args.seed, keys_by_sample=False)
                 if before and not (give_up and comm.agreed_signal):
                     objective.gathering.settle(
                         result,
                         before,
                         lambda batch: objective.predict(model, batch, loss_only, ignore_keys)[0],
                         modules,
-                        Samples(plain, workers, request, size),
+                        samples,
                     )
     if give_up:
         give_up()
@@ -119,6 +123,13 @@ def evaluation_loop(
     metrics |= {f"{prefix}_{name}": value for name, value in reported_in(result).items()}
     named = {n if n.startswith(f"{prefix}_") else f"{prefix}_{n}": v for n, v in metrics.items()}
     return EvalLoopOutput(whole.predictions, whole.label_ids, named, size)
+
+
+def _takes_several_rows(trainer: Any, samples: Samples) -> bool:
+    """Whether a sample does, as a chosen and a rejected answer do."""
+    batch = samples.load(np.zeros(1, dtype=np.int64))
+    name = getattr(trainer.model, "main_input_name", "input_ids")
+    return isinstance(batch, Mapping) and len(batch.get(name, ())) > 1
 
 
 def _ready_model(trainer: Any) -> Any:

@@ -36,10 +36,11 @@ class _Verdict(NamedTuple):
     findings: list[Finding]
     keys: set[Key]
     saw_noise: bool = False
+    saw_zero_weight: bool = False
 
 
 class Auditor:
-    """Audits each loss function once, and again when it gains a term."""
+    """Audits each loss function once, and again when it gains a term or while a part weighs 0."""
 
     def __init__(
         self,
@@ -57,6 +58,8 @@ class Auditor:
         self._code: Any = None
         """That of the latest step's function."""
         self._due: set[Any] = set()
+        self._due_at: dict[Any, tuple[int, int]] = {}
+        """For a function with a part that weighed 0: the step to look again at, and the wait."""
         self._audited: PlannedStep | None = None
         self.saw_noise = False
         self._audits = self._retries = self._choices = 0
@@ -66,9 +69,13 @@ class Auditor:
     def audit_if_due(self, job: Job) -> None:
         step = job.step
         code = self._code = code_of(job.function)
-        if (code in self._seen and code not in self._due) or self._audits == _MOST_AUDITS:
+        is_new = (code not in self._seen or code in self._due) and self._audits < _MOST_AUDITS
+        if not is_new and code not in self._due_at:
             return
         assert isinstance(step, PlannedStep)
+        due_at, wait = self._due_at.get(code, (0, 0))
+        if not is_new and step.number < due_at:
+            return
         self._audited = step
         if len(step.samples()) < 2:
             self._findings.suppose(undecided("a step has one sample"))
@@ -77,11 +84,15 @@ class Auditor:
             with preserved(), step.auditing():
                 own = self._audit(job, step)
             verdict = self._comm.exchange(f"the audit of {step.label}", own)[0]
-            effects, findings, keys, self.saw_noise = verdict
+            effects, findings, keys, self.saw_noise, saw_zero_weight = verdict
             self._choices += 1
             if NO_GRADIENT not in findings:
                 break
-        self._audits += 1
+        self._audits += is_new
+        self._due_at.pop(code, None)
+        if saw_zero_weight:
+            wait = max(1, 2 * wait)
+            self._due_at[code] = step.number + wait, wait
         self._seen.setdefault(code, set()).update(keys)
         self._due.discard(code)
         self._side_effects.learn(job.modules, effects.lines, effects.caches)
@@ -128,7 +139,7 @@ class Auditor:
                     # A `Joint` promises the memory of one micro-batch.
                     most = samples.limit if isinstance(job.loss, Joint) else len(step.samples())
                     findings += _compare_many(probe, rows, most, definition)
-            return _Verdict(effects, findings, probe.keys, probe.saw_noise)
+            return _Verdict(effects, findings, probe.keys, probe.saw_noise, probe.saw_zero_weight)
         except IteratorUsed as used:
             return _Verdict(effects, [*findings, side_effect(*used.args)], set())
         except Exception as error:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -62,6 +63,8 @@ class Operations(TorchDispatchMode):
         self._rounding = rounding
         self._journal = journal
         self.new_bytes = 0
+        self.has_zero_weight = False
+        """Whether something that trains was multiplied by 0, as at the start of a warm-up."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -75,6 +78,8 @@ class Operations(TorchDispatchMode):
         for index, key in written:
             for tensor in _plain_tensors(args[index] if index < len(args) else kwargs.get(key)):
                 self._journal.note_write(tensor)
+        if name == "aten::mul" and torch.is_grad_enabled():
+            self.has_zero_weight |= _switches_off(*args[:2]) or _switches_off(*args[1::-1])
         args = self._rounding.operands(name, args)
         result = self._noise.run(func, args, kwargs) if draws else func(*args, **kwargs)
         for tensor in _plain_tensors(result) if is_new else ():
@@ -92,6 +97,12 @@ def _traits(operation: Any) -> tuple[str, list[tuple[int, str]], bool, bool]:
     written = [(n, a.name) for n, a in enumerate(arguments) if a.is_write or a.name in _STATISTICS]
     is_view = "_unsafe_view" in name or any(each.alias_info for each in operation._schema.returns)
     return name, written, "lift" in name or not is_view, may_draw(operation)
+
+
+def _switches_off(weight: Any, value: Any) -> bool:
+    if isinstance(weight, Tensor) and (weight.ndim or weight.requires_grad or not is_plain(weight)):
+        return False
+    return isinstance(value, Tensor) and value.requires_grad and bool(weight == 0)
 
 
 def _plain_tensors(value: Any) -> list[Tensor]:

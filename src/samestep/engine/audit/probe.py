@@ -70,7 +70,7 @@ class Probe:
         self.uses_autocast = False
         self.forward_bytes = 0
         """The most that a forward pass has allocated."""
-        self.saw_noise = False
+        self.saw_noise = self.saw_zero_weight = False
         self.keys: set[Key] = set()
         """Every part of the loss that it has met."""
         self._comm = comm
@@ -150,6 +150,8 @@ class Probe:
             answers = self._comm.job.exchange("the audit (a gradient)", (sketch, count))
             sketch, count = np.sum([each for each, _ in answers], 0), answers[0][1]
         self.keys.update(shape.keys)
+        # A mean over nothing is multiplied by its count.
+        self.saw_zero_weight |= operations.has_zero_weight and all(counts)
         after = host_state()
         is_free = noise.is_free or after != before or self.state.has_drawn()
         self.saw_noise |= noise.has_drawn or after != before

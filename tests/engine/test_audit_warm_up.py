@@ -1,0 +1,40 @@
+"""A part of the loss that weighs 0 at the first audit is audited once it weighs more."""
+
+import pytest
+import torch
+from torch import nn
+
+import samestep as ss
+
+
+def train(weight_at, extra):
+    torch.manual_seed(0)
+    model, data = nn.Linear(3, 4), torch.randn(12, 3)
+    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.1))
+
+    def loss(x):
+        return ss.Mean.from_mean(model(x).square().mean() + weight * extra(model(x)), len(x))
+
+    plan = ss.Plan(12, batch_size=12, steps=9)
+    with ss.Run(plan, data, state={"net": learner}, micro_batch=4) as run:
+        for step in run:
+            weight = weight_at(step.number)
+            step.update(learner, loss)
+    return run.audits["net"]
+
+
+def balance(scores):
+    return scores.softmax(1).mean(0).square().sum()
+
+
+@pytest.mark.parametrize(
+    ("weight_at", "step"),
+    [(lambda n: (n - 1) / 2, 2), (lambda n: torch.tensor(float(n > 5)), 8)],
+)
+def test_a_coupled_part_stops_the_run(weight_at, step):
+    with pytest.raises(ss.SamestepError, match=f"Step {step} .*coupled"):
+        train(weight_at, balance)
+
+
+def test_a_part_that_stays_off_or_is_right_does_not():
+    assert train(lambda _: 0, balance) == train(lambda n: n - 1, torch.mean) == "passed"
