@@ -1,10 +1,13 @@
-"""A part of the loss that weighs 0 at the first audit is audited once it weighs more."""
+"""A part of the loss that has no gradient at the first step is audited too."""
+
+import copy
 
 import pytest
 import torch
 from torch import nn
 
 import samestep as ss
+from tests import reference
 
 
 def train(weight_at, extra):
@@ -38,3 +41,22 @@ def test_a_coupled_part_stops_the_run(weight_at, step):
 
 def test_a_part_that_stays_off_or_is_right_does_not():
     assert train(lambda _: 0, balance) == train(lambda n: n - 1, torch.mean) == "passed"
+
+
+def test_a_wrong_count_in_the_distance_to_a_frozen_copy_stops_the_run():
+    model = reference.tagger()
+    frozen = copy.deepcopy(model).requires_grad_(False)
+    learner, data = ss.Learner(model, reference.sgd(model)), reference.sentences(12)
+
+    def loss(batch):
+        words, tags = batch
+        distance = (model(words) - frozen(words))[:, 0].square().mean()
+        errors = nn.functional.cross_entropy(model(words).mT, tags)
+        return ss.Mean.from_mean(errors + distance, (tags != -100).sum())
+
+    options = {"state": {"net": learner}, "micro_batch": 4, "collate": reference.pad}
+    with (
+        pytest.raises(ss.SamestepError, match=r"Step 1 .*would depend on the layout"),
+        ss.Run(ss.Plan(12, batch_size=12, steps=1), data, **options) as run,
+    ):
+        next(iter(run)).update(learner, loss)

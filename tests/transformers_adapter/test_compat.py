@@ -15,6 +15,8 @@ OVERRIDDEN = {
     "_get_grad_norm",
     "_get_num_items_in_batch",
     "_init_training_state",
+    "_load_best_model",
+    "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_maybe_log_save_evaluate",
     "_run_epoch",

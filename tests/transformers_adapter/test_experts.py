@@ -53,7 +53,7 @@ class Reversing(transformers.Trainer):
         return _Reversed.apply(model(**inputs).loss)
 
 
-def train(folder, family, rows, kind=transformers.Trainer, changes=None, **keywords):
+def train(folder, family, rows, kind=transformers.Trainer, changes=None, resume=None, **keywords):
     """With no `rows`, the stock trainer on whole steps."""
     sizes = {"per_device_train_batch_size": rows or 8, "per_device_eval_batch_size": rows or 100}
     settings = {"optim": "sgd", "learning_rate": 0.1, "train_sampling_strategy": "sequential"}
@@ -61,7 +61,7 @@ def train(folder, family, rows, kind=transformers.Trainer, changes=None, **keywo
     if rows:
         kind, keywords["batch_size"] = type("Both", (SameStepTrainer, kind), {}), 8
     trainer = quiet(kind(make_model(family), args, collate, DATA, **keywords))
-    trainer.train()
+    trainer.train(resume)
     return trainer.model.state_dict(), logged(trainer, "loss"), trainer.evaluate(DATA)["eval_loss"]
 
 
@@ -77,6 +77,19 @@ def test_trainer(ranks, tmp_path, family, processes, kind, changes):
     [expected] = ranks(1, train, tmp_path, family, None, kind)
     for run in ranks(processes, train, tmp_path, family, 3, kind, changes):
         assert_close(run, expected, 1e-5)
+
+
+def test_a_resume_and_the_best_model_have_the_experts_weights(ranks, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    [expected] = ranks(1, train, tmp_path, "mixtral", None, changes=saving)
+    for run in ranks(2, train, tmp_path / "b", "mixtral", 3, resume=f"{tmp_path}/checkpoint-2"):
+        assert_close(run, expected, 1e-5)
+
+    saving |= {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    saving |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    [run] = ranks(1, train, tmp_path / "c", "mixtral", 3, changes=saving, eval_dataset=DATA)
+    best = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "c" / "checkpoint-2")
+    assert_close(run[0], best.state_dict(), 0)
 
 
 def own_loop(wrapper):

@@ -77,6 +77,7 @@ class Gathering(Trainer):
             "mean over targets": gather(outputs["loss"].detach()).mean(),
             "mean over samples": gather(logits[:, 0, 0].mean()).sum() / accelerator.num_processes,
             "longest": gather(lengths.max()).max(),
+            "any rare word": gather((inputs["input_ids"] == reference.RARE).any().float()).max(),
             "median": gather(lengths).median(),
             "last word of the first": words[0, words[0].count_nonzero() - 1],
             "tokens": torch.tensor(self.tokens),
@@ -205,6 +206,19 @@ class HalfGathered(Trainer):
         return super().compute_loss(model, inputs, **keywords)
 
 
+class GathersARecall(Trainer):
+    def compute_loss(self, model, inputs, **keywords):
+        logits, is_one = model(**inputs)["logits"].detach(), inputs["labels"] == 1
+        self.accelerator.gather(logits[is_one].sum() / is_one.sum().clamp(min=1))
+        return super().compute_loss(model, inputs, **keywords)
+
+
+class WeighsItsEvaluation(Trainer):
+    def prediction_step(self, model, inputs, *_):
+        logits = model(**inputs)["logits"].mT
+        return F.cross_entropy(logits, inputs["labels"], reference.CLASS_WEIGHTS), None, None
+
+
 class GathersSometimes(Trainer):
     def compute_loss(self, model, inputs, **keywords):
         if len(inputs["labels"]) > 2:
@@ -219,6 +233,8 @@ class GathersSometimes(Trainer):
         (Perturbs, {"audit": False}, "changes a weight"),
         (Skips, {}, "neither called"),
         (HalfGathered, {}, r"`self.widths\[-1\]` comes from its own batch alone"),
+        (GathersARecall, {}, "no sum, mean or extreme"),
+        (WeighsItsEvaluation, {}, "evaluation's loss on 3 samples"),
         (GathersSometimes, {}, "gathers other things"),
         (Wrapping, {"loss": joint}, "`training_step` would have no effect"),
         (Trainer, {"loss": lambda _: lambda b: ss.Collect(b["labels"])}, "logs only numbers"),

@@ -5,6 +5,11 @@ from tests.trl_adapter.support import train
 from tests.trl_adapter.test_sft import EXPERTS, PACKING, Measuring
 
 
+class Inner:
+    def _compute_loss(self, *args):
+        return super()._compute_loss(*args) + 1
+
+
 @pytest.mark.parametrize(
     ("method", "case", "keywords", "message"),
     [
@@ -18,6 +23,7 @@ from tests.trl_adapter.test_sft import EXPERTS, PACKING, Measuring
         ("SFT", {"train_sampling_strategy": "group_by_length"}, {}, "LengthGroupedSampler"),
         ("SFT", {}, {"loss": len}, "takes no `loss`"),
         ("SFT", {}, {"batch_size": None}, "Pass `batch_size`"),
+        ("DPO", {"loss_type": ["ipo", "sft"]}, {"mixin": Inner}, "Inner changes the loss"),
         ("DPO", {"loss_type": ["later"]}, {}, r'"later"` of TRL \d'),
         ("DPO", {"loss_type": ["aot"], "model": EXPERTS}, {}, "aot.*router_aux_loss_coef"),
         ("DPO", {"loss_type": ["aot"]}, {"mixin": Measuring}, "`compute_loss`.* of your own"),

@@ -3,8 +3,9 @@
 tests/transformers_adapter/test_compat.py pins them, and the overridden ones.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from transformers import Trainer
@@ -27,6 +28,12 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def prepared_inputs(trainer: Any, batch: Any) -> Any:
     return trainer._prepare_inputs(batch)
+
+
+def after_each_load(trainer: Any, then: Callable[[Any, Any], None]) -> Any:
+    """`then` gets Trainer's own report, and what `load_state_dict` returned."""
+    own = partial(then, trainer._issue_warnings_after_load)
+    return replaced(trainer, "_issue_warnings_after_load", own)
 
 
 def has_prepared_a_model(accelerator: Any) -> bool:

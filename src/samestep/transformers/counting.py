@@ -76,10 +76,11 @@ class Counter:
         if has_ignored and not self._is_settled:
             self._is_settled = True
             unit = "the labels that are not -100" if self._counts_labels else "samples"
+            shift = "[:, 1:]" * self._shifts
             warn(
                 f"With no `count`, the loss is taken to be a mean over {unit}; if it is not, it is "
                 'weighted wrongly. Say which it is: `count=lambda batch: len(batch["labels"])` '
-                'for samples, or `(batch["labels"] != -100).sum()` for labels.'
+                f'for samples, or `(batch["labels"]{shift} != -100).sum()` for labels.'
             )
 
 

@@ -1,7 +1,7 @@
 """Makes of the values that micro-batches gathered what one whole batch would have gathered.
 
 Rows are joined. A value of fixed shape may be a sum, a mean or an extreme, and nothing in it says
-which, so a micro-batch is computed whole and in two parts to find out.
+which, so a few samples are computed whole and in two parts to find out.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,8 @@ _FIT, _FIT_IN_LOW_PRECISION = 1e-3, 0.05
 # A value that is near 0 may be nothing but the rounding of larger ones.
 _LEAST_SIZE = 0.01
 _ROUNDING, _MARGIN = 1e-6, 4
-_MOST_MISFITS, _MOST_TRIALS = 3, 12
+# One misfit may be rounding that has changed which score is the highest.
+_FIRST_TRIALS, _MOST_MISFITS, _MOST_TRIALS = 3, 2, 32
 
 
 class Record(NamedTuple):
@@ -42,28 +43,32 @@ class Rules:
     """How each gathered value of one sequence of calls combines."""
 
     def __init__(self, may_be_sums: list[bool], *, is_precise: bool) -> None:
-        """For each value, whether to take it for a sum if it fits no rule."""
+        """For each value, whether one trial is enough, and it is a sum if it fits no rule."""
         self._may_be_sums, size = may_be_sums, len(may_be_sums)
         self._open = [list(_RULES) for _ in range(size)]
-        self._is_tried = [False] * size
         self._misfits = [0] * size
-        self._trials = 0
+        self._trials = self._uses = 0
         self._fit = _FIT if is_precise else _FIT_IN_LOW_PRECISION
 
     def combined(
         self, records: list[Record], measure: Callable[[Integers], Record], processes: int
     ) -> list[Any]:
         """Each value as `processes` would have gathered it from even shares of one batch."""
-        everything = np.sort(np.concatenate([record.positions for record in records]))
+        self._uses += 1
+        for n, rules in enumerate(self._open):
+            if len({getattr(each.values[n], "shape", id(each)) for each in records}) > 1:
+                rules[:] = [ROWS]
+        # A rule may fit a few samples by chance, so the trials go on, ever more seldom.
+        due = _FIRST_TRIALS if self._uses == 1 else int(self._uses & (self._uses - 1) == 0)
+        least = self._trials + due
         for n in range(len(self._open)):
             by_size = sorted(records, key=lambda record, n=n: -_size(record.values[n]))  # type: ignore[misc]
-            for record in (by_size * _MOST_MISFITS)[:_MOST_MISFITS]:
-                if self._is_in_doubt(n, records):
-                    others = everything[~np.isin(everything, record.positions)]
-                    others = np.roll(others, self._trials)[: max(0, 3 - len(record.positions))]
-                    chosen = np.concatenate([record.positions, others])
-                    self._try(np.resize(chosen, max(3, len(chosen))), measure)
-            if self._misfits[n] >= _MOST_MISFITS and not self._may_be_sums[n]:
+            for turn in range(_FIRST_TRIALS):
+                is_due = self._trials < (1 if self._may_be_sums[n] else least)
+                if self._open[n] != [ROWS] and (is_due or self._is_in_doubt(n, records)):
+                    self._try(self._two_parts(by_size, turn), measure)
+        for n, misfits in enumerate(self._misfits):
+            if misfits >= _MOST_MISFITS and not self._may_be_sums[n]:
                 raise InputError(
                     f"The value gathered at {records[0].lines[n]} is no sum, mean or extreme over "
                     "the batch, so what is logged of it would depend on the layout. Gather one "
@@ -72,41 +77,44 @@ class Rules:
         return [_spread(rules[0], records, n, processes) for n, rules in enumerate(self._open)]
 
     def _is_in_doubt(self, n: int, records: list[Record]) -> bool:
-        values = [record.values[n] for record in records]
-        if not isinstance(values[0], Tensor) or len({each.shape for each in values}) > 1:
-            self._open[n] = [ROWS]
-        if self._open[n] == [ROWS] or self._misfits[n] >= _MOST_MISFITS:
+        if self._trials >= _MOST_TRIALS or self._misfits[n] >= _MOST_MISFITS:
             return False
-        if not self._is_tried[n]:
-            return True
         first, *others = (_combined(rule, records, n) for rule in self._open[n])
-        return self._trials < _MOST_TRIALS and any(_gap(first, o) > _ROUNDING for o in others)
+        return bool(self._misfits[n]) or any(_gap(first, each) > _ROUNDING for each in others)
 
-    def _try(self, positions: Integers, measure: Callable[[Integers], Record]) -> None:
+    def _two_parts(self, records: list[Record], turn: int) -> list[Integers]:
+        """Of two micro-batches, and together about as large as one."""
+        first, second = records[0], records[(1, -1, 2)[turn] % len(records)]
+        rows = max(3, len(first.positions))
+        sizes = (1 + self._trials % (rows - 1), rows - 1 - self._trials % (rows - 1))
+        chosen = (np.roll(first.positions, self._trials), np.roll(second.positions, -self._trials))
+        return [np.resize(each, size) for each, size in zip(chosen, sizes, strict=True)]
+
+    def _try(self, cut: list[Integers], measure: Callable[[Integers], Record]) -> None:
         self._trials += 1
-        edge = max(1, len(positions) // 3)
-        whole, *parts = map(measure, (positions, positions[:edge], positions[edge:]))
+        whole, *parts = map(measure, (np.concatenate(cut), *cut))
         if any(len(each.values) != len(self._open) for each in (whole, *parts)):
             raise uneven_calls()
         for n, rules in enumerate(self._open):
             value = whole.values[n]
-            if rules == [ROWS] or not isinstance(value, Tensor):
-                continue
-            if any(part.values[n].shape != value.shape for part in parts):
+            if not isinstance(value, Tensor) or any(
+                p.values[n].shape != value.shape for p in parts
+            ):
                 rules[:] = [ROWS]
+            if rules == [ROWS]:
                 continue
             gaps = [_gap(value, _combined(rule, parts, n)) for rule in rules]
             if min(gaps) > self._fit:
-                self._misfits[n] += not self._is_tried[n]
+                self._misfits[n] += 1
                 continue
-            self._is_tried[n], limit = True, _MARGIN * min(gaps) + self._fit / 100
+            limit = _MARGIN * min(gaps) + self._fit / 100
             rules[:] = [rule for rule, gap in zip(rules, gaps, strict=True) if gap <= limit]
 
 
 def uneven_calls() -> InputError:
     return InputError(
         "The loss gathers other things in some micro-batches than in others, so they cannot be "
-        "matched up. Make the same calls for every batch, as several processes must anyway."
+        "matched up. Make the same calls for every batch, whatever it holds."
     )
 
 

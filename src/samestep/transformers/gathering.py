@@ -51,10 +51,17 @@ class Samples(NamedTuple):
     size: int
     lengths: Integers | None = None
 
+    def read(self, positions: Integers) -> Any:
+        with preserved():
+            return read_samples(self.source, self.workers, self.request(positions))
+
+    def collated(self, samples: Any) -> Any:
+        return (self.source.collate or stack)(samples)
+
     def load(self, positions: Integers) -> Any:
         with preserved():
-            samples = read_samples(self.source, self.workers, self.request(positions))
-            return (self.source.collate or stack)(samples)
+            seed_all(0)
+            return self.collated(self.read(positions))
 
 
 class Gathering:
@@ -142,11 +149,8 @@ class Gathering:
             raise uneven_calls()
 
         def measure(positions: Integers) -> Record:
-            still = Operations(Noise(0.3), Rounding(), Journal(()))
             before.restore()
-            batch = to_device(samples.load(positions), modules.device)
-            with _aside(modules), still:
-                terms = loss(batch)
+            terms = tried(loss, samples, positions, modules)
             if GATHERED not in terms:
                 raise uneven_calls()
             return Record(positions, *map_leaves(rows_of(terms[GATHERED])[0], on_host))
@@ -169,10 +173,10 @@ class Gathering:
         order = np.arange(samples.size) if samples.lengths is None else samples.lengths.argsort()
         if is_new:
             sums = [line.startswith(self._files_of_sums) for line in lines]
-            # An accelerator's float32 products may have fewer bits.
-            is_precise = all(p.is_cpu and p.itemsize > 2 for p in modules.parameters())
-            is_precise &= self._trainer.accelerator.mixed_precision == "no"
-            self._known[lines] = Rules(sums, is_precise=is_precise), samples.load(order[:1])
+            self._known[lines] = (
+                Rules(sums, is_precise=is_precise(self._trainer, modules)),
+                samples.load(order[:1]),
+            )
         rules, batch = self._known[lines]
         values = rules.combined(records, measure, self._processes)
         for n in range(len(values)):
@@ -218,6 +222,26 @@ class Gathering:
     def _pad(self, tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False) -> Any:
         self._padding = None if pad_first else pad_index
         return tensor
+
+
+def is_precise(trainer: Any, modules: Modules) -> bool:
+    """An accelerator's float32 products may have fewer bits."""
+    is_wide = all(each.is_cpu and each.itemsize > 2 for each in modules.parameters())
+    return is_wide and trainer.accelerator.mixed_precision == "no"
+
+
+def tried(
+    loss: Callable[[Any], Mapping[str, Any]],
+    samples: Samples,
+    positions: Integers,
+    modules: Modules,
+    seed: int = 0,
+) -> Mapping[str, Any]:
+    """The loss of some samples, with torch's noise held still."""
+    read = samples.read(positions)
+    with _aside(modules), Operations(Noise(0.3), Rounding(), Journal(())):
+        seed_all(seed)
+        return loss(to_device(samples.collated(read), modules.device))
 
 
 @contextmanager

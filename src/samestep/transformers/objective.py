@@ -43,6 +43,8 @@ class Objective:
         self.own = own and self._on_device(own)
         """What the trainer was given as `loss`."""
         self.is_in_loss = False
+        self.audits_evaluation = False
+        """Whether the next evaluation that is cut is to be audited."""
         self._trainer = trainer
         self._training_step = training_step
         self.is_custom = bool(self._training_step) or settings.has_custom_loss(trainer)

@@ -24,6 +24,7 @@ from samestep.losses.terms import Joint, Sum, Term
 from samestep.losses.totals import on_host
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, padding
+from samestep.transformers.evaluation_audit import audit_loss
 from samestep.transformers.gathering import Samples
 from samestep.transformers.objective import Objective, reported_in
 from samestep.transformers.settings import batching_of, joined_communicator, sampler_name
@@ -73,6 +74,9 @@ def evaluation_loop(
         )
         return terms
 
+    def loss_of(batch: Any) -> dict[str, Any]:
+        return objective.predict(model, batch, loss_only, ignore_keys)[0]
+
     with comm.together():
         batching, size = batching_of(loader), len(loader.dataset)
         if is_shuffled(batching, size) is None:
@@ -102,12 +106,16 @@ def evaluation_loop(
                 result |= Evaluation(comm, modules, plain, *settings).run(objective.own, edges)
         if not (objective.own and loss_only):
             with objective.computing(may_gather=True) as before:
+                is_cut = size > 1 and (size > rows or comm.size > 1)
+                if before and objective.audits_evaluation and is_cut and not objective.own:
+                    audit_loss(trainer, comm, loss_of, modules, samples, rows, before)
+                    objective.audits_evaluation = False
                 result |= Evaluation(comm, modules, source, *settings).run(predict)
                 if before and not (give_up and comm.agreed_signal):
                     objective.gathering.settle(
                         result,
                         before,
-                        lambda batch: objective.predict(model, batch, loss_only, ignore_keys)[0],
+                        loss_of,
                         modules,
                         samples,
                     )

@@ -191,6 +191,11 @@ def has_custom_loss(trainer: Any) -> bool:
     return type(trainer).compute_loss is not Trainer.compute_loss
 
 
+def has_custom_prediction(trainer: Any) -> bool:
+    stock = (Trainer.prediction_step, Seq2SeqTrainer.prediction_step)
+    return type(trainer).prediction_step not in stock
+
+
 def refuse_other_losses(trainer: Any, count: Any) -> None:
     """`loss` takes the place of all these."""
     others = {

@@ -19,6 +19,7 @@ from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source
 from samestep.distributed.signals import stop, stop_requests
+from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
@@ -31,6 +32,7 @@ from samestep.transformers.gathering import Gathering
 from samestep.transformers.objective import Objective
 from samestep.transformers.resuming import Checkpoints
 from samestep.transformers.stepping import Stepper, mean_of
+from samestep.transformers.weights import loading_all
 
 
 class SameStepTrainer(Trainer):
@@ -295,6 +297,14 @@ class SameStepTrainer(Trainer):
         super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)
         return 0 if checkpoint is None else self._checkpoints.load(checkpoint, epochs), 0
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with loading_all(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with loading_all(self, str(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._checkpoints.note_settings()
         if checkpoint is not None and sharding.is_sharded_by_user(self):
@@ -412,7 +422,11 @@ class SameStepTrainer(Trainer):
         has_function = self.compute_loss_func is not None or self.label_smoother is not None
         counter = Counter(self._count, self.model, has_function, is_custom, self._settings.accept)
         loss, counts = self._own_loss(), self._counts()
-        return Objective(self, counter, self._gathering, loss, counts, self._training_step)
+        objective = Objective(self, counter, self._gathering, loss, counts, self._training_step)
+        has_own = is_custom or has_function or settings.has_custom_prediction(self)
+        is_accepted = not {COUPLED, PADDING, WRONG_COUNT}.isdisjoint(self._settings.accept)
+        objective.audits_evaluation = self._settings.audits and has_own and not is_accepted
+        return objective
 
     def _make_feed(self, loader: Any) -> Feed:
         model: Any = self.model

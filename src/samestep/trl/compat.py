@@ -27,6 +27,7 @@ SFT_LOSSES = {"nll", "dft"}
 OUTPUTS, WEIGHTING_OUTPUT = ("log_probs", "entropy", "mean_logits", "is_top1"), "log_sum_sq_probs"
 REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
 
+DPO_LOSS_METHOD = "_compute_loss"
 OF_BOTH = ("_metrics", "_total_train_tokens", "aux_loss_enabled")
 OF_SFT = ("padding_free",)
 OF_DPO = ("loss_types", "loss_weights", "use_weighting", "precompute_ref_logps", "ref_model")

@@ -48,6 +48,8 @@ class SameStepDPOTrainer(TRLMixin, DPOTrainer):
         )
         self._has_two_means = has_tokens and len(kinds) > 1 and not self._is_coupled
         self._count = self._count or (_tokens if kinds == {compat.TOKEN_LOSS} else _pairs)
+        if self._has_two_means:
+            _refuse_inner_losses(type(self))
         if self._is_coupled:
             coupled.refuse_unsupported(self, is_custom=not self._has_our_loss)
         # Noise, a balance loss, shards and compiled graphs all need the same calls for any batch.
@@ -84,7 +86,7 @@ class SameStepDPOTrainer(TRLMixin, DPOTrainer):
         ]
         vectors = torch.tensor(table, dtype=torch.float32, device=self.args.device)
         with replaced(self, "loss_weights", vectors):
-            returned = super().compute_loss(model, inputs, return_outputs, items)
+            returned = super().compute_loss(model, inputs, return_outputs, items)  # type: ignore[no-untyped-call]
         loss = returned[0] if return_outputs else returned
         both, balances = parts_in(loss)
         first = WithBalance.of(loss[0], both[0], balances) if balances else both[0]
@@ -107,7 +109,7 @@ class SameStepDPOTrainer(TRLMixin, DPOTrainer):
 
         # TRL passes them on in a file beside the dataset's, and this one has none.
         def scores(batch: Any) -> dict[str, Collect]:
-            found = map(Collect, self.compute_ref_log_probs(model, batch))
+            found = map(Collect, self.compute_ref_log_probs(model, batch))  # type: ignore[no-untyped-call]
             return dict(zip(compat.REFERENCE_COLUMNS, found, strict=True))
 
         source = Source(dataset, self.data_collator)
@@ -173,6 +175,19 @@ class SameStepDPOTrainer(TRLMixin, DPOTrainer):
     @property
     def _reference(self) -> Any:
         return self.accelerator.unwrap_model(self.ref_model, keep_torch_compile=False)
+
+
+def _refuse_inner_losses(kind: type) -> None:
+    """They would get both means in one tensor, and what they add would go into each."""
+    bases = kind.__mro__
+    for place, base in enumerate(bases[: bases.index(DPOTrainer)]):
+        is_inner = place > bases.index(SameStepDPOTrainer) and "compute_loss" in vars(base)
+        if is_inner or compat.DPO_LOSS_METHOD in vars(base):
+            raise InputError(
+                f'{base.__name__} changes the loss before samestep takes "sft" and the other loss '
+                "types apart. Override `compute_loss`, in a class that comes before "
+                "SameStepDPOTrainer among the bases."
+            )
 
 
 def _pairs(batch: Any) -> int:

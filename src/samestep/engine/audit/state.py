@@ -21,7 +21,7 @@ from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules, entry_of
 from samestep.modules.writes import Writes
 
-_LARGEST_FILL = 0.04
+_LARGEST_FILL, _LARGEST_CUT = 0.04, 0.2
 
 
 class Change(NamedTuple):
@@ -86,6 +86,11 @@ class State:
             for layer in self.modules.of_type(_BatchNorm) if freezes else ():
                 undo.callback(setattr, layer, "training", layer.training)
                 layer.training = False
+            # A model that still equals its frozen copy gets no gradient from their distance.
+            for gains in (p.data for p in self._job.parameters if is_plain(p) and p.ndim == 1):
+                undo.callback(gains.copy_, gains.clone())
+                noise = torch.rand(gains.shape, generator=torch.Generator())
+                gains.mul_((1 - _LARGEST_CUT * noise).to(gains.device))
             # Layers that start at zero, as LoRA's do, would hide what lies behind them.
             for zeros in (p.data for p in self._job.parameters if is_plain(p) and not p.any()):
                 undo.callback(zeros.copy_, zeros.clone())
