@@ -54,14 +54,15 @@ SIGNATURES = {
 }
 
 STRATEGY = (
-    "*, batch_size=None, batch_tokens=None, count=None, lengths=None, micro_batch=None, "
-    "micro_tokens=None, tail=None, shuffle=None, seed=None, sampling_weights=None, "
+    "*, batch_size=None, batch_tokens=None, count=None, loss=None, lengths=None, "
+    "micro_batch=None, micro_tokens=None, tail=None, shuffle=None, seed=None, "
+    "sampling_weights=None, "
     "norm_group=None, on_nonfinite='raise', audit=True, accept=(), noise='sample', "
     "start_method=None, timeout=None, process_group_backend=None, **refused"
 )
 SUBMODULES = {
-    "lightning": {"SameStepStrategy": STRATEGY},
-    "lightning.pytorch_lightning": {"SameStepStrategy": STRATEGY},
+    "lightning": {"SameStepStrategy": STRATEGY, "ManualStep": None},
+    "lightning.pytorch_lightning": {"SameStepStrategy": STRATEGY, "ManualStep": None},
     "transformers": {
         "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, count=None, "
         "micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, tail=None, "

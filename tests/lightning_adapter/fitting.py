@@ -92,6 +92,15 @@ def make_trainer(strategy, cluster=None, **options):
     return L.Trainer(strategy=SameStepStrategy(**strategy), **defaults | options)
 
 
+def stock_trainer(**options):
+    """Lightning itself on one device. Give it whole steps as its batches."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+    quiet["enable_checkpointing"] = "callbacks" in options
+    return L.Trainer(accelerator="cpu", logger=Curves(), log_every_n_steps=1, **quiet | options)
+
+
 def fit(module, train, strategy, *, val=None, resume=None, **options):
     """The final weights and the logged curves."""
     trainer = make_trainer({"count": module.count} | strategy, **options)

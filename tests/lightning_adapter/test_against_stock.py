@@ -8,7 +8,7 @@ import torchmetrics as tm
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tests.lightning_adapter.fitting import Curves, make_trainer, on
+from tests.lightning_adapter.fitting import make_trainer, on, stock_trainer
 from tests.reference import assert_close
 
 MONITOR = "val_loss/dataloader_idx_0"
@@ -75,14 +75,10 @@ def run(make, folder, batch_size):
 @pytest.mark.filterwarnings("error::samestep.SamestepWarning")
 @pytest.mark.parametrize("processes", [1, 2])
 def test_early_stopping_plateau_and_the_best_checkpoint_agree(ranks, tmp_path, processes):
-    def stock(**options):
-        quiet = {"enable_progress_bar": False, "enable_model_summary": False}
-        return L.Trainer(accelerator="cpu", logger=Curves(), log_every_n_steps=1, **quiet | options)
-
     def ours(**options):
         return make_trainer({"batch_size": 24}, **options)
 
-    weights, curves = run(stock, tmp_path / "stock", 24)
+    weights, curves = run(stock_trainer, tmp_path / "stock", 24)
     rates = [rate for _, rate in curves["lr-SGD"]]
     assert len(rates) < 20
     assert rates[-1] < rates[0]

@@ -1,62 +1,165 @@
-"""The private names in `samestep.lightning.compat`, against the installed libraries."""
+"""The private names in `samestep.lightning.compat`, and Lightnings that work otherwise."""
 
 import inspect
 import re
+import sys
+import textwrap
 from importlib import import_module
-from operator import attrgetter
+from itertools import chain
 
 import pytest
+import torch
 import torchmetrics as tm
+from torch.utils.data import DataLoader
 
-from samestep.lightning import compat
+import samestep as ss
+from samestep.lightning import compat, upstream
 from samestep.lightning.ranks import Ranks
+from samestep.lightning.strategy import SameStep
 
-OF_THE_TRAINER = [
-    "_accelerator_connector.use_distributed_sampler",
-    "_logger_connector._callback_metrics",
-    "_logger_connector._first_loop_iter",
-    "_signal_connector._sigterm_notifier_fn",
-    "_signal_connector._slurm_sigusr_handler_fn",
-    "_signal_connector.received_sigterm",
-    "_results",
-    "fit_loop._data_fetcher",
-    "fit_loop._restart_stage",
-    "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._broadcast_sigterm_tensor",
-    "fit_loop.epoch_loop._results",
-    "fit_loop.epoch_loop._skip_next_val",
-    "test_loop._logged_outputs",
-    "test_loop._results",
-    "test_loop._store_dataloader_outputs",
-    "strategy._layer_sync",
-    "strategy._start_method",
-]
-OF_THE_PACKAGE = [
-    "LightningModule._on_before_batch_transfer",
-    "callbacks.ModelCheckpoint._save_last_checkpoint",
-    "trainer.call._call_callback_hooks",
-    "trainer.call._call_lightning_module_hook",
-    "trainer.call._interrupt",
-]
 OF_A_METRIC = ["_computed", "_forward_cache", "_forward_hooks", "_reductions", "_update_count"]
-OTHERS = ["_device_mesh", "_defer_save_until_validation", "_num_vals_seen"]
+# Lightning 2.5.0 has neither, and needs nothing in their place.
+OF_LATER_VERSIONS = ["_broadcast_sigterm_tensor", "_defer_save_until_validation"]
+STRATEGIES = {
+    "lightning.pytorch": "samestep.lightning",
+    "pytorch_lightning": "samestep.lightning.pytorch_lightning",
+}
 
 
-@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
-def test_lightning_has_each_name(name):
-    package = import_module(name)
-    trainer = package.Trainer(strategy="ddp", accelerator="cpu", logger=False)
-    attrgetter(*OF_THE_TRAINER)(trainer)
-    attrgetter(*OF_THE_PACKAGE)(package)
-    assert package.callbacks.ModelCheckpoint()._defer_save_until_validation is False
-    assert package.LightningModule()._device_mesh is None
-    loops = compat.module_of(trainer, "loops.fit_loop")
-    assert loops.RestartStage.RESTARTED_MID_EPOCH == "restarted_mid_epoch"
-    calls = package.trainer.call
-    assert {"hook_name", "args", "callback"} <= set(calls._call_callback_hooks.__code__.co_varnames)
-    assert "pl_module" in calls._call_lightning_module_hook.__code__.co_varnames
-    for hook in ("_configure_launcher", "_setup_model"):
-        assert hook in vars(Ranks).keys() & dir(trainer.strategy)
+@pytest.fixture(params=STRATEGIES)
+def package(request):
+    return import_module(request.param)
+
+
+def program(package):
+    """A module, and a function that fits it."""
+
+    class Line(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, x):
+            return (self.weight * x).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit():
+        strategy = import_module(STRATEGIES[package.__name__]).SameStepStrategy(batch_size=4)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = package.Trainer(strategy=strategy, accelerator="cpu", max_epochs=1, **quiet)
+        trainer.fit(module, DataLoader(torch.arange(8.0), 3))
+
+    return (module := Line()), fit
+
+
+def test_the_installed_lightning_is_accepted(package):
+    module, fit = program(package)
+    fit()
+    assert module.weight.item() == pytest.approx(1 - 0.15 - 0.55)
+    stages = compat.module_of(module.trainer, "loops.fit_loop").RestartStage
+    assert stages.RESTARTED_MID_EPOCH == "restarted_mid_epoch"
+    if not package.__version__.startswith("2.5"):
+        assert module.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor
+        assert package.callbacks.ModelCheckpoint()._defer_save_until_validation is False
+        reasons = package.callbacks.early_stopping.EarlyStoppingReason
+        assert reasons.PATIENCE_EXHAUSTED.value == compat.OUT_OF_PATIENCE
+
+
+def find(package, path):
+    home, _, name = path.partition(":")
+    return getattr(import_module(f"{package.__name__}.{home}"), name)
+
+
+def rewrite(monkeypatch, owner, name, old, new):
+    """Change the source of one of Lightning's methods, as a release might."""
+    method = inspect.unwrap(getattr(owner, name))
+    source = textwrap.dedent(inspect.getsource(method))
+    assert old in source
+    made = {}
+    exec(source.replace(old, new), vars(sys.modules[method.__module__]), made)
+    monkeypatch.setattr(owner, name, made[name])
+
+
+def assert_stops(package, change):
+    module, fit = program(package)
+    version = re.escape(f"{package.__name__} {package.__version__}")
+    with pytest.raises(ss.SamestepError, match=f"cannot run on {version}: .*{change}"):
+        fit()
+    return module.weight.item()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("strategies:Strategy", "_setup_model"),
+        ("strategies:Strategy", "load_optimizer_state_dict"),
+        ("loops:_EvaluationLoop", "_store_dataloader_outputs"),
+        ("core:LightningModule", "_on_before_batch_transfer"),
+        ("callbacks:ModelCheckpoint", "_save_last_checkpoint"),
+    ],
+)
+def test_a_name_that_is_gone_stops_at_the_start(package, monkeypatch, owner, name):
+    for kind in (find(package, owner), package.strategies.DDPStrategy):
+        if name in vars(kind):
+            monkeypatch.delattr(kind, name)
+    assert assert_stops(package, name) == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "hook"),
+    [
+        ("loops:_EvaluationLoop", "run", "_store_dataloader_outputs"),
+        ("loops:_TrainingEpochLoop", "advance", "_on_before_batch_transfer"),
+        ("loops:_FitLoop", "on_run_start", "on_train_start"),
+        (
+            "trainer.connectors.checkpoint_connector:_CheckpointConnector",
+            "restore_optimizers",
+            "load_optimizer_state_dict",
+        ),
+    ],
+)
+def test_so_does_a_hook_that_is_no_longer_called(package, monkeypatch, owner, method, hook):
+    rewrite(monkeypatch, find(package, owner), method, hook, f"{hook}_v2")
+    assert assert_stops(package, f"no longer uses `{hook}`") == 1
+
+
+def test_so_does_another_order_of_calls(package, monkeypatch):
+    closure = find(package, "loops.optimization.automatic:Closure")
+    last = "    return step_output"
+    rewrite(monkeypatch, closure, "closure", last, f"    self._zero_grad_fn()\n{last}")
+    assert assert_stops(package, "clears the gradients after `backward`") == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "old", "new", "hook"),
+    [
+        (
+            "_make_backward_fn",
+            'call._call_strategy_hook(self.trainer, "backward", loss, optimizer)',
+            "loss.requires_grad_().backward()",
+            "backward",
+        ),
+        ("_training_step", "_call_strategy_hook", "_call_lightning_module_hook", "training_step"),
+    ],
+)
+def test_so_does_a_call_that_passes_the_strategy(package, monkeypatch, method, old, new, hook):
+    loop = find(package, "loops.optimization.automatic:_AutomaticOptimization")
+    rewrite(monkeypatch, loop, method, old, new)
+    assert assert_stops(package, f"passes over the strategy's `{hook}`") == 1
+
+
+def test_so_does_fetching_ahead(package, monkeypatch):
+    fetcher = find(package, "loops.fetchers:_PrefetchDataFetcher")
+    rewrite(
+        monkeypatch,
+        fetcher,
+        "__next__",
+        "if self.batches:",
+        "if not super(type(self), self).__next__():",
+    )
+    assert assert_stops(package, "fetched before") == 1
 
 
 def test_torchmetrics_has_each_name():
@@ -65,7 +168,10 @@ def test_torchmetrics_has_each_name():
     assert compat.window_updates(window) == 1
 
 
-def test_no_name_is_left_out():
+def test_no_name_is_left_out(package):
     used = set(re.findall(r'[."(](_[a-z]\w*)', inspect.getsource(compat))) - vars(compat).keys()
-    pinned = ".".join(OF_THE_TRAINER + OF_THE_PACKAGE + OF_A_METRIC + OTHERS).split(".")
-    assert used - {"_getframe"} <= set(pinned)
+    checked = ".".join([*upstream.OF_THE_TRAINER, *upstream.OF_THE_PACKAGE]).split(".")
+    assert used - {"_getframe", "_num_vals_seen"} <= {*checked, *OF_A_METRIC, *OF_LATER_VERSIONS}
+    own = {name for name in (*vars(SameStep), *vars(Ranks)) if not name.startswith("__")}
+    overridden = own & set(dir(package.strategies.DDPStrategy))
+    assert overridden == set(chain(*upstream.CALLED.values()))

@@ -13,4 +13,6 @@ else:
         name="lightning",
     )
 
-__all__ = ["SameStepStrategy"]
+from samestep.lightning.manual import ManualStep
+
+__all__ = ["ManualStep", "SameStepStrategy"]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from samestep.distributed.communicator import Communicator
+from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
 from samestep.lightning import compat, resume
@@ -13,6 +14,11 @@ from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
 from samestep.lightning.steps import LightningStepInput, StepLoader
 from samestep.lightning.training import Training
+
+_MIDWAY = (
+    "in the middle of a manual `training_step`: a resumed fit would make that step's first "
+    "updates a second time"
+)
 
 
 class Checkpoints:
@@ -39,6 +45,12 @@ class Checkpoints:
         trainer, own = self._trainer, {"format": FORMAT, **steps.feed.history.dump(steps.identity)}
         if not is_whole:
             return {"samestep": own}
+        if self._training.is_midway:
+            if not compat.is_failing(trainer):
+                raise InputError(
+                    f"A checkpoint cannot be saved {_MIDWAY}. Save it in `on_train_batch_end`."
+                )
+            return {"samestep": own | {"is_midway": True}}
         state = self._loaded or {
             "due": resume.what_is_due(trainer, steps.sampler),
             "monitored": resume.monitored_values(trainer),
@@ -47,6 +59,7 @@ class Checkpoints:
             "waiting": [c.state_key for c in trainer.callbacks if compat.is_waiting_to_save(c)],
             "settings": self._settings.dump(),
             "epochs": steps.feed.plan.epochs,
+            "gradients": self._training.gradients_to_save(),
         }
         if steps.sampler.position()[1] or _needs_epoch(state):
             with self._scopes.as_in_training():
@@ -57,13 +70,19 @@ class Checkpoints:
         """Call after the loops are restored, and before the optimizers are."""
         trainer, state = self._trainer, checkpoint.get("samestep_resume")
         if saved := checkpoint.get("samestep"):
+            if saved.get("is_midway"):
+                problem = f"The checkpoint was saved after an error {_MIDWAY}."
+                fix = "Resume from an earlier one, or load only its weights."
+                raise raised_on_all_ranks(CheckpointError(f"{problem} {fix}"))
             require_same_plan(saved, steps.identity, steps.feed.plan)
             steps.feed.resume(saved)
             self._training.resumed = saved.get("epoch", self._training.resumed)
-        elif done := trainer.global_step:
+        elif trainer.global_step:
+            if not trainer.lightning_module.automatic_optimization:
+                compat.set_manual_steps(trainer, compat.trained_batches(trainer))
             self._notify(
-                f"The checkpoint was not saved by SameStepStrategy. Training goes on at step "
-                f"{done + 1} of the plan, whichever samples the steps before it held."
+                "The checkpoint was not saved by SameStepStrategy. Training goes on at step "
+                f"{trainer.global_step + 1} of the plan, whichever samples the earlier ones held."
             )
         if state:
             self._settings.require_same(state["settings"])
@@ -72,12 +91,6 @@ class Checkpoints:
             self._loaded = state
             # The unbroken run has no sanity check here, and its hooks may leave traces.
             trainer.fit_loop.epoch_loop.val_loop.restarting = trainer.global_step > 0
-        if resume.has_stopped_early(trainer):
-            trainer.should_stop = True
-            self._notify(
-                "EarlyStopping had ended the checkpoint's run, so it stays ended. To train on, "
-                "raise its `patience` or remove it."
-            )
         steps.sampler.restore_epoch()
 
     def run_fit(self, run: Callable[[], None]) -> None:
@@ -97,6 +110,7 @@ class Checkpoints:
         self._settings.note_training()
         if state is None:
             return
+        self._training.load_gradients(state.get("gradients", {}))
         compat.monitored(trainer).update(trainer.strategy.batch_to_device(state["monitored"]))
         for callback in trainer.callbacks:
             if callback.state_key in state["waiting"]:

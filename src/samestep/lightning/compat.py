@@ -1,6 +1,6 @@
 """Every private name of Lightning and torchmetrics that the strategy relies on.
 
-It serves both of Lightning's packages, so it imports neither. A test pins the names.
+It serves both of Lightning's packages, so it imports neither. `upstream` checks the names.
 """
 
 import os
@@ -18,10 +18,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torchmetrics import Metric
 
 
+def package_of(trainer: Any) -> str:
+    return type(trainer.fit_loop).__module__.partition(".loops.")[0]
+
+
 def module_of(trainer: Any, name: str) -> Any:
-    """A module of the package that the Trainer comes from."""
-    package = type(trainer.fit_loop).__module__.partition(".loops.")[0]
-    return import_module(f"{package}.{name}")
+    """A module of the package that the Trainer comes from; with no name, the package."""
+    return import_module(f"{package_of(trainer)}.{name}".rstrip("."))
 
 
 def replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
@@ -55,6 +58,10 @@ def process_loaders(loop: Any, process: Callable[[Any], Any], undo: ExitStack) -
             stock()
 
     wrap(loop, "setup_data", set_up, undo)
+
+
+def has_validation_data(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined())
 
 
 def layer_sync(strategy: Any) -> Any:
@@ -162,6 +169,25 @@ def set_closed_steps(trainer: Any, steps: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = steps
 
 
+def trained_batches(trainer: Any) -> int:
+    batches: int = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+    return batches
+
+
+def count_no_optimizer_steps(trainer: Any, undo: ExitStack) -> None:
+    """Under manual optimization, Lightning's `global_step` counts those of all optimizers."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    for name in ("increment_ready", "increment_completed"):
+        replace(progress, name, lambda: None, undo)
+
+
+def set_manual_steps(trainer: Any, steps: int) -> None:
+    """Set `global_step` under manual optimization."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    for tracker in (progress.total, progress.current):
+        tracker.ready = tracker.completed = steps
+
+
 def forget_restart(trainer: Any, *, skips_epoch_start: bool) -> None:
     loop = trainer.fit_loop
     for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
@@ -197,12 +223,17 @@ class Hook(NamedTuple):
     has_failed: bool
 
 
+def is_failing(trainer: Any) -> bool:
+    """Whether Lightning is dealing with an exception."""
+    handler = module_of(trainer, "trainer.call")._interrupt.__code__
+    return any(frame.f_code is handler for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def running_hook(trainer: Any) -> Hook | None:
     """The hook that the loops are in, or were in when the exception at hand was raised."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
     calls = module_of(trainer, "trainer.call")
-    has_failed = any(frame.f_code is calls._interrupt.__code__ for frame in frames)
-    if has_failed:
+    if has_failed := is_failing(trainer):
         frames = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
     for frame in frames:
         for function, owner in (
@@ -229,6 +260,23 @@ def is_waiting_to_save(callback: Any) -> bool:
 
 def wait_to_save(callback: Any) -> None:
     callback._defer_save_until_validation = True
+
+
+OUT_OF_PATIENCE = 3
+"""One of EarlyStopping's reasons."""
+
+
+def on_early_stop(callback: Any, function: Callable[[], None], undo: ExitStack) -> None:
+    """Call `function` when an EarlyStopping that keeps no reason, as before 2.6, ends the run."""
+
+    def evaluate(stock: Callable[[Any], Any], value: Any) -> Any:
+        verdict = stock(value)
+        if verdict[0]:
+            function()
+        return verdict
+
+    if not hasattr(callback, "stopping_reason"):
+        wrap(callback, "_evaluate_stopping_criteria", evaluate, undo)
 
 
 # Logged values.

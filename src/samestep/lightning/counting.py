@@ -28,12 +28,13 @@ class Counter:
         self._searched = 0
 
     def __call__(self, batch: Any, rows: int) -> Counted:
-        if self._count is None:
-            if self._searched < _BATCHES_SEARCHED:
-                self._searched += 1
-                map_leaves(batch, self._look_for_masks)
-            return rows
-        return counted(self._count, batch)
+        return rows if self._count is None else counted(self._count, batch)
+
+    def note_plain_loss(self, batch: Any) -> None:
+        """Call it for a batch whose loss is no term, and so is weighted by this count."""
+        if self._count is None and self._searched < _BATCHES_SEARCHED:
+            self._searched += 1
+            map_leaves(batch, self._look_for_masks)
 
     def _look_for_masks(self, leaf: Any) -> Any:
         is_labels = isinstance(leaf, Tensor) and not leaf.is_floating_point() and leaf.itemsize > 1

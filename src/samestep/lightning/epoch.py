@@ -47,12 +47,12 @@ class Epoch:
         if own := states[rank::size]:
             load_merged(metric, own)
 
-    def log_step(self, label: str) -> None:
+    def log_step(self, label: str, rows: int) -> None:
         """Every rank must call."""
         tally = self.tally
         for name in tally.metrics.updated - self._metrics:
             self._note_metric(name)
-        for name, entry, value, weight in tally.gather(f"the logged values of {label}"):
+        for name, entry, value, weight in tally.gather(f"the logged values of {label}", rows):
             how = entry.how
             if entry.is_object:
                 tally.send_metric(name, entry, value)

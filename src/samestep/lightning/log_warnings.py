@@ -49,3 +49,23 @@ def about_fixed_size(name: str) -> str:
         f'"{name}" is logged with the same `batch_size` for micro-batches of different sizes, so '
         "its mean depends on the layout. Pass each batch's real size, such as `len(x)`."
     )
+
+
+def about_no_weight(name: str) -> str:
+    return (
+        f'"{name}" is a plain number beside a loss whose terms do not count samples. Nothing says '
+        "what it is a mean over, so its value would follow the layout. Log a `Mean`, or pass the "
+        "number of things that it is over as `batch_size`."
+    )
+
+
+def about_mean_metric(name: str) -> str:
+    return (
+        f'The MeanMetric "{name}" is given one number beside a loss whose terms do not count '
+        "samples, so its value would follow the layout. Pass it the number of things that the "
+        "number is a mean over as its `weight`, or log a `Mean`."
+    )
+
+
+def about_mixture(name: str) -> str:
+    return f'"{name}" was logged as a term and as a plain number. Log the same kind every time.'

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,8 +16,17 @@ from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.lightning import compat, log_warnings
 from samestep.lightning.loaders import Notify
-from samestep.lightning.metrics import Metrics, Origin, load_merged, state_to_send
-from samestep.losses.totals import exact_sum
+from samestep.lightning.logged_terms import Beside, Losses, value_and_weight
+from samestep.lightning.metrics import (
+    Metrics,
+    Origin,
+    load_merged,
+    put_back,
+    state_to_send,
+    states_of,
+)
+from samestep.losses.terms import Term
+from samestep.losses.totals import TermRecorder, Totals, exact_sum
 
 _REDUCTIONS: dict[Any, str] = {"avg": "mean", sum: "sum", min: "min", max: "max"}
 for _name in ("mean", "sum", "min", "max"):
@@ -25,7 +34,7 @@ for _name in ("mean", "sum", "min", "max"):
 
 # The values are equal on all ranks already. Together these skip Lightning's sync and its warning.
 _NO_SYNC = {"sync_dist": True, "rank_zero_only": True}
-_RETURNED = " the returned loss"
+_RETURNED, _MEAN_METRIC = " the returned loss", " the MeanMetric "
 
 
 class How(NamedTuple):
@@ -37,6 +46,9 @@ class How(NamedTuple):
     on_epoch: bool
     reduce_fx: str
     add_dataloader_idx: bool
+
+
+_NOT_SENT = How(False, False, False, False, "mean", True)
 
 
 @dataclass
@@ -59,6 +71,23 @@ class Entry:
     """The sizes of the micro-batches that were weighted by a `batch_size`."""
     states: list[Any] = field(default_factory=list)
     """One for each rank that fed its copy of the metric; filled in when it is sent."""
+    is_term: bool = False
+    beside: list[Beside] = field(default_factory=list)
+    """For each value, its micro-batch's loss, if that is a term."""
+    is_unweighted: bool = False
+    """Whether neither a `batch_size` nor a `count` says what it is a mean over."""
+
+    def take(self, name: str, other: "Entry") -> None:
+        """Add another rank's."""
+        if other.is_term != self.is_term:
+            raise raised_on_all_ranks(InputError(log_warnings.about_mixture(name)))
+        self.values += other.values
+        self.weights += other.weights
+        self.rows |= other.rows
+        self.states += other.states
+        self.beside += other.beside
+        self.is_unweighted |= other.is_unweighted
+        self.doubt = self.doubt or other.doubt
 
 
 class _Batch(NamedTuple):
@@ -88,16 +117,28 @@ def reduced(how: str, values: list[float], weights: list[float]) -> tuple[float,
 class Tally:
     """Stands in for `module.log`."""
 
-    def __init__(self, module: Any, comm: Communicator, notify: Notify, *, training: bool) -> None:
+    def __init__(
+        self,
+        module: Any,
+        comm: Communicator,
+        notify: Notify,
+        *,
+        training: bool,
+        has_count: bool = False,
+    ) -> None:
         self.metrics = Metrics(module)
         self._module = module
         self._comm = comm
         self._notify = notify
         self._training = training
+        self._has_count = has_count
         self._log: Callable[..., None] = module.log
         self._entries: dict[str, Entry] = {}
         self._pending: list[tuple[str, Any, Any]] = []
         self._batches: list[_Batch] = []
+        self._terms = TermRecorder()
+        self._own_terms: dict[str, Term] = {}
+        """Those that the running micro-batch has logged."""
         self._sent: dict[str, Any] = {}
         self._varied: set[str] = set()
         """The names whose weights were seen to differ."""
@@ -109,6 +150,7 @@ class Tally:
     def clear(self, *, alone: bool = False) -> None:
         """`alone` says that one micro-batch will be all there is, on any rank."""
         self._entries, self._pending, self._batches, self._alone = {}, [], [], alone
+        self._terms, self._own_terms = TermRecorder(), {}
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -125,6 +167,17 @@ class Tally:
             del attributes["log"]
             if own is not None:
                 attributes["log"] = own
+
+    @contextmanager
+    def whole(self, rows: int) -> Iterator[None]:
+        """Wraps a `Joint`'s `combine`, which all ranks run on the same rows. Rank 0's counts."""
+        self.is_muted, self.metrics.count = self._comm.rank > 0, rows
+        own = [(m, states_of(m)) for m in self.metrics.named.values() if self.is_muted]
+        yield
+        self.end_batch(rows, rows, None)
+        for metric, states in own:
+            put_back(metric, states)
+        self.is_muted = False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(
@@ -155,6 +208,9 @@ class Tally:
         on_step = self._training if on_step is None else on_step
         on_epoch = not self._training if on_epoch is None else on_epoch
         how = How(prog_bar, logger, on_step, on_epoch, reduction, add_dataloader_idx)
+        if isinstance(value, Term):
+            self._record_term(name, value, how)
+            return
         is_number = isinstance(value, numbers.Real) or (
             isinstance(value, Tensor) and value.numel() == 1
         )
@@ -171,17 +227,44 @@ class Tally:
                 return
         self._record(name, value, batch_size, how, origin)
 
+    @property
+    def has_terms(self) -> bool:
+        """Whether the running micro-batch has logged any."""
+        return bool(self._own_terms)
+
+    def log_returned(self, terms: Mapping[str, Any], prefix: str = "") -> None:
+        """Log those of a step's outputs that are terms, unless it has done so itself."""
+        names = {*self._own_terms, *(name for name, *_ in self._pending)}
+        logged = list(self._own_terms.values())
+        for key, term in terms.items():
+            name = key if str(key).startswith(prefix) else f"{prefix}{key}"
+            if isinstance(term, Term) and name not in names and term not in logged:
+                self.log(name, term)
+
+    def _record_term(self, name: str, term: Term, how: How) -> None:
+        if not self._training:
+            how = how._replace(on_step=False, on_epoch=True)  # An evaluation has no steps.
+        self._entry(name, Entry(how, is_term=True))
+        self._own_terms[name] = term
+        self._terms.add({name: term}, None)
+
+    def _entry(self, name: str, new: Entry) -> Entry:
+        entry = self._entries.setdefault(name, new)
+        if entry.how != new.how:
+            raise InputError(f'`self.log("{name}", ...)` got different arguments. Keep them equal.')
+        if new.metric != entry.metric:
+            raise InputError(f'"{name}" was logged from different metrics. Give each its own name.')
+        if new.is_term != entry.is_term:
+            raise InputError(log_warnings.about_mixture(name))
+        return entry
+
     def _record(
         self, name: str, value: Any, batch_size: Any, how: How, origin: Origin | None
     ) -> None:
         new = Entry(how)
         if origin is not None:
             new = Entry(how, origin.metric, origin.key, is_object=isinstance(value, Metric))
-        entry = self._entries.setdefault(name, new)
-        if entry.how != new.how:
-            raise InputError(f'`self.log("{name}", ...)` got different arguments. Keep them equal.')
-        if new.metric != entry.metric:
-            raise InputError(f'"{name}" was logged from different metrics. Give each its own name.')
+        entry = self._entry(name, new)
         needs_copy = not self._alone and (entry.how.on_step or not entry.is_object)
         if needs_copy and origin is not None and origin.arguments is not None:
             copy = self.metrics.copy(origin.metric, name)
@@ -199,8 +282,11 @@ class Tally:
 
     def end_batch(self, count: Any, rows: int, loss: Any) -> None:
         """Note what weighs the values that this micro-batch logged."""
+        self._own_terms = {}
+        if isinstance(loss, Term) and not self.is_muted:
+            self._note_terms(loss, rows)
         if isinstance(loss, Tensor) and any(log_warnings.about_kind(n) for n, *_ in self._pending):
-            self._record(_RETURNED, loss, None, How(False, False, False, False, "mean", True), None)
+            self._record(_RETURNED, loss, None, _NOT_SENT, None)
         has_loss = isinstance(loss, Tensor) and loss.numel() == 1
         logged = [(n, has_loss and _likeness(v, loss), kept(size)) for n, v, size in self._pending]
         needs_loss = any(isinstance(likeness, float) for _, likeness, _ in logged)
@@ -208,6 +294,17 @@ class Tally:
         self._batches.append(_Batch(count, own_loss, rows, logged, list(self.metrics.weighted)))
         self._pending.clear()
         self.metrics.end_batch()
+
+    def _note_terms(self, loss: Term, rows: int) -> None:
+        unweighted = () if self._has_count else self.metrics.weighted
+        if self._alone or not (self._pending or unweighted):
+            return
+        beside = Beside.of(loss, rows, self._terms.reader)
+        for name, _, batch_size in self._pending:
+            self._entries[name].beside.append(beside)
+            self._entries[name].is_unweighted |= batch_size is None and not self._has_count
+        for name in unweighted:
+            self._entry(f"{_MEAN_METRIC}{name}", Entry(_NOT_SENT)).beside.append(beside)
 
     def _weigh(self, entries: dict[str, Entry]) -> None:
         """Turn all values and weights into numbers, by one read."""
@@ -236,8 +333,11 @@ class Tally:
                         "`weight`."
                     )
 
-    def gather(self, tag: str) -> Iterator[tuple[str, Entry, Any, float]]:
-        """Each name with its value over all ranks, and its weight. Every rank must call."""
+    def gather(self, tag: str, rows: int = 1) -> Iterator[tuple[str, Entry, Any, float]]:
+        """Each name with its value over all ranks, and its weight. Every rank must call.
+
+        `rows` are the step's samples.
+        """
         own, self._entries = self._entries, {}
         for name in () if self._alone else self.metrics.windows:
             raise InputError(
@@ -246,21 +346,31 @@ class Tally:
                 '`on_train_batch_end`, where `outputs["loss"]` is the step\'s loss.'
             )
         self._weigh(own)
+        own_terms, self._terms = self._terms.read(), TermRecorder()
         for name, entry in own.items():
             if entry.states and entry.metric and self._comm.size > 1:
                 entry.states = [state_to_send(self.metrics.copy(entry.metric, name))]
         merged: dict[str, Entry] = {}
-        for entries in self._comm.exchange(tag, own):
+        answers = self._comm.exchange(tag, (own, own_terms))
+        for entries, _ in answers:
             for name, entry in entries.items():
                 if (first := merged.setdefault(name, entry)) is not entry:
-                    first.values += entry.values
-                    first.weights += entry.weights
-                    first.rows |= entry.rows
-                    first.states += entry.states
-                    first.doubt = first.doubt or entry.doubt
+                    first.take(name, entry)
+        terms = Totals([totals for _, totals in answers]).terms
         means = list(merged.values())
         merged.pop(_RETURNED, None)
         for name, entry in merged.items():
+            if entry.is_term:
+                yield name, entry, *value_and_weight(terms[name], rows)
+                continue
+            if name.startswith(_MEAN_METRIC):
+                if not Losses(entry.beside).count_samples and len(entry.beside) > 1:
+                    problem = log_warnings.about_mean_metric(name.removeprefix(_MEAN_METRIC))
+                    raise raised_on_all_ranks(InputError(problem))
+                continue
+            if exact := _from_the_loss(name, entry):
+                yield name, entry, *exact
+                continue
             if log_warnings.about_kind(name) and (exact := _from_its_mean(entry, means)):
                 yield name, entry, *exact
                 continue
@@ -318,6 +428,19 @@ class Tally:
         metric = self.metrics.named[entry.metric]
         compat.set_step_value(metric, step_value)
         self._log(name, metric, **entry.how._asdict(), metric_attribute=entry.metric)
+
+
+def _from_the_loss(name: str, entry: Entry) -> tuple[float, float] | None:
+    """The value and weight of a number that was logged beside a loss of terms, if it is of that."""
+    is_mean = entry.how.reduce_fx == "mean" and not entry.metric
+    if not is_mean or len(entry.beside) != len(entry.values) or len(set(entry.values)) < 2:
+        return None
+    losses = Losses(entry.beside)
+    if (value := losses.value_of(entry.values, scales=entry.is_unweighted)) is not None:
+        return value, exact_sum(entry.weights)
+    if entry.is_unweighted and not losses.count_samples:
+        raise raised_on_all_ranks(InputError(log_warnings.about_no_weight(name)))
+    return None
 
 
 def _from_its_mean(entry: Entry, others: Iterable[Entry]) -> tuple[float, float] | None:

@@ -2,9 +2,10 @@
 
 from pytorch_lightning.strategies import DDPStrategy, Strategy
 
+from samestep.lightning.manual import ManualStep
 from samestep.lightning.strategy import SameStep
 
-__all__ = ["SameStepStrategy"]
+__all__ = ["ManualStep", "SameStepStrategy"]
 
 
 class SameStepStrategy(SameStep, DDPStrategy):  # type: ignore[misc]

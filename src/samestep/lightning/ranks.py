@@ -27,7 +27,12 @@ class Ranks(_Base):
     def __init__(self, **launching: Any) -> None:
         super().__init__(**launching)
         self._comm = Communicator()
-        self._is_in_step = self._has_group_of_one = False
+        self._has_group_of_one = False
+
+    @property
+    def _is_in_step(self) -> bool:
+        """Whether code is running that other ranks run another number of times."""
+        return False
 
     def _configure_launcher(self) -> None:
         if self.num_processes * self.num_nodes > 1:
@@ -97,8 +102,8 @@ class Ranks(_Base):
             raise InputError(
                 "A training or evaluation step communicates with other ranks, but they run "
                 "different numbers of micro-batches. `self.log` reduces by itself, and a hook that "
-                "ends the epoch may gather. For a loss that couples samples, use `samestep.Run` "
-                "with a `Joint`."
+                "ends the epoch may gather. For a loss that couples samples, pass the strategy a "
+                "`Joint` as its `loss`."
             )
         return self.world_size == 1
 

@@ -38,12 +38,6 @@ def check_fit(trainer: Any, notify: Notify) -> None:
             "StochasticWeightAveraging refreshes BatchNorm in a last epoch that makes no steps, "
             "which a plan cannot hold. Use the `WeightAveraging` callback."
         )
-    if not module.automatic_optimization:
-        raise InputError(
-            "Manual optimization is not supported: `training_step` runs once for each micro-batch, "
-            "so it would update on each. Use automatic optimization, or `samestep.Run`, which "
-            "takes several optimizers."
-        )
     plugin = trainer.precision_plugin
     if is_users(module.backward) or plugin.backward.__qualname__ != "Precision.backward":
         owner = type(module if is_users(module.backward) else plugin).__name__

@@ -7,6 +7,7 @@ the resumed fit has Lightning's own loops do the rest.
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -155,25 +156,51 @@ def _finish_step(trainer: Any, due: Mapping[str, Any], batch: Callable[[], Any])
     compat.close_step(trainer, validates=stage != _VALIDATION_END)
 
 
-def adapt_callback_states(trainer: Any, states: Mapping[str, Any]) -> None:
-    """Change a checkpoint's states where loading them would lose something. All ranks call."""
-    kinds = compat.module_of(trainer, "callbacks")
+def keep_best_scores(trainer: Any, states: Mapping[str, Any]) -> None:
+    """By default each fit gets a new folder, and Lightning then forgets them. All ranks call."""
+    kind = compat.module_of(trainer, "callbacks").ModelCheckpoint
     for callback in trainer.callbacks:
-        if not (state := states.get(callback.state_key)):
-            continue
-        if isinstance(callback, kinds.EarlyStopping):
-            if state["patience"] <= state["wait_count"] < callback.patience:
-                state.pop("stopping_reason", None)
-            state["patience"] = callback.patience
-        elif isinstance(callback, kinds.ModelCheckpoint) and state.get("best_k_models"):
-            # By default each fit gets a new folder, and Lightning then forgets the best scores.
+        state = states.get(callback.state_key)
+        if isinstance(callback, kind) and state and state.get("best_k_models"):
             # It deletes no local file outside that folder.
             exist = trainer.strategy.broadcast(all(map(os.path.isfile, state["best_k_models"])))
             if exist:
                 state["dirpath"] = callback.dirpath
 
 
-def has_stopped_early(trainer: Any) -> bool:
-    """Other requests to stop, such as a time limit's, are not meant to outlast a resume."""
+class EarlyStops:
+    """Which EarlyStopping callbacks have ended the run.
+
+    Other requests to stop, such as a time limit's, are not meant to outlast a resume.
+    """
+
+    def __init__(self) -> None:
+        self._keys: set[str] = set()
+
+    @property
+    def has_stopped(self) -> bool:
+        return bool(self._keys)
+
+    def watch(self, trainer: Any, undo: ExitStack) -> None:
+        for callback in _stoppers(trainer):
+            compat.on_early_stop(callback, partial(self._keys.add, callback.state_key), undo)
+
+    def add_to(self, states: Mapping[str, Any]) -> None:
+        """Lightning saves this itself from 2.6 on."""
+        for key in self._keys & states.keys():
+            states[key].setdefault("stopping_reason", compat.OUT_OF_PATIENCE)
+
+    def load(self, trainer: Any, states: Mapping[str, Any]) -> None:
+        """The script's `patience` holds, and a larger one lets the run go on."""
+        for callback in _stoppers(trainer):
+            if state := states.get(callback.state_key):
+                if state["patience"] <= state["wait_count"] < callback.patience:
+                    state.pop("stopping_reason", None)
+                state["patience"] = callback.patience
+                if state.get("stopping_reason"):
+                    self._keys.add(callback.state_key)
+
+
+def _stoppers(trainer: Any) -> list[Any]:
     kind = compat.module_of(trainer, "callbacks").EarlyStopping
-    return any(isinstance(each, kind) and each.stopping_reason.value for each in trainer.callbacks)
+    return [each for each in trainer.callbacks if isinstance(each, kind)]

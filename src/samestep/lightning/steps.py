@@ -17,7 +17,7 @@ from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, raised_on_all_ranks
-from samestep.lightning import compat
+from samestep.lightning import compat, upstream
 from samestep.lightning.clock import Clock
 from samestep.lightning.loaders import (
     LoaderSource,
@@ -38,8 +38,14 @@ from samestep.rng.generators import RandomState
 class LightningStepInput(PlannedStep):
     """This rank's micro-batches of a step. Lightning itself brings the first to the device."""
 
-    def __init__(self, feed: Feed, number: int, trainer: Any, place: int) -> None:
+    def __init__(
+        self, feed: Feed, number: int, trainer: Any, place: int, *, copies: bool = False
+    ) -> None:
+        """With `copies`, a further pass need not load the batches anew."""
         super().__init__(feed, number, 0, f"step {trainer.global_step + 1}")
+        self._copies = copies
+        self.visits = 0
+        """How often the micro-batches were run."""
         self.rows = len(feed.step(number).samples.indices)
         self.starts_epoch = place == 0
         self.call = MicroBatch(0, None)
@@ -65,6 +71,8 @@ class LightningStepInput(PlannedStep):
         feed = self.feed
         if self.calls:
             call, batch = self.calls[index], feed.batch(self.number, index)
+            if self._copies:
+                batch = to_device(batch, torch.device("cpu"))
         else:
             # Lightning's hooks need a batch on this rank too. It is not trained on.
             cut = feed.step(self.number)
@@ -109,18 +117,30 @@ class LightningStepInput(PlannedStep):
             self._generators.restore()  # The other micro-batches follow no such hook.
 
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
-        if self._passes:
-            # The module may have changed its batches. Loading anew is rare; copying would not be.
+        if self._passes and not self._copies:
+            # The module may have changed its batches. Most runs seldom get here, and never copy.
+            self._copies = True
             self.feed.close()
             self.feed.release(self.feed.plan.steps)
-        self._passes += 1
+        self._passes, self.visits = self._passes + 1, self.visits + 1
         self.before_pass()
         for index, call in enumerate(self.calls):
             self.call = call
             if index == 0 and self._passes == 1:
                 yield call, self._first
             else:
-                yield call, compat.transferred(self._trainer, self.on_host(index))
+                yield call, self._transferred(index)
+
+    def _transferred(self, index: int) -> Any:
+        """In Lightning all updates of a step see one batch, so the hooks draw as for the first."""
+        update, self.update = self.update, 0
+        try:
+            batch = compat.transferred(self._trainer, self.on_host(index))
+        finally:
+            self.update = update
+        if update:
+            self.seed_model(self.call)
+        return batch
 
     def keep_groups_apart(self) -> None:
         super().keep_groups_apart()
@@ -216,8 +236,11 @@ class StepLoader(StandIn):
             if place == 0 or not follows:
                 clock.enter_epoch(place)
             feed.release(number - 1)
-            self.step = LightningStepInput(feed, number, self._trainer, place)
+            repeats = self.step is not None and self.step.visits > 1
+            self.step = LightningStepInput(feed, number, self._trainer, place, copies=repeats)
+            done = self._trainer.global_step
             yield self.step.on_host(0)
+            upstream.require_one_step(self._trainer, done)
 
     def close(self) -> None:
         self.feed.close()

@@ -18,19 +18,21 @@ from samestep.errors import InputError, raised_on_all_ranks, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.plans import require_no_gap
 from samestep.integrations.steps import adapter_settings
-from samestep.lightning import compat
+from samestep.lightning import compat, upstream
+from samestep.lightning.automatic import Automatic
 from samestep.lightning.checkpoints import Checkpoints
-from samestep.lightning.clipping import Clipping
 from samestep.lightning.clock import count_validation_in_steps, exact_steps
 from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import Options
+from samestep.lightning.losses import supply_steps
+from samestep.lightning.manual import Manual
 from samestep.lightning.ranks import Ranks
 from samestep.lightning.refusals import check_any, check_fit, check_schedules
-from samestep.lightning.resume import adapt_callback_states
+from samestep.lightning.resume import EarlyStops, keep_best_scores
 from samestep.lightning.signals import Signals, end
 from samestep.lightning.steps import StepLoader
-from samestep.lightning.training import Training
 from samestep.lightning.validation import Evaluations
+from samestep.losses.terms import Loss, require_loss
 from samestep.rng.generators import preserved
 
 
@@ -41,6 +43,8 @@ class SameStep(Ranks):
         batch_size: Samples in a step, over all devices. Give this or `batch_tokens`.
         batch_tokens: The most real tokens in a step; needs `lengths`.
         count: `count(batch)` is what the mean loss divides by; by default, the samples.
+        loss: What `step.update` takes, a `Joint` too. It takes the place of `training_step`, and
+            of a validation or test step that the module lacks.
         lengths: Each training sample's length, for token budgets and a cut with little padding.
         micro_batch: The most rows at once. With neither limit, the loader's batch size.
         micro_tokens: The most rows x longest at once.
@@ -69,6 +73,7 @@ class SameStep(Ranks):
         batch_size: int | None = None,
         batch_tokens: int | None = None,
         count: Count | None = None,
+        loss: Loss | None = None,
         lengths: Any = None,
         micro_batch: int | None = None,
         micro_tokens: int | None = None,
@@ -88,6 +93,8 @@ class SameStep(Ranks):
     ) -> None:
         _check_arguments(batch_size, batch_tokens, refused)
         require_count(count)
+        if loss is not None:
+            require_loss(loss)
         arguments.one_of("tail", tail, (None, "flush", "carry", "drop"))
         if start_method is None and (hasattr(sys, "ps1") or sys.flags.interactive):
             start_method = "fork"  # Lightning's own choice in a notebook.
@@ -110,13 +117,17 @@ class SameStep(Ranks):
             optional_whole_number("norm_group", norm_group),
         )
         self._count = count
+        self._loss = loss
         self._history = History(checked_noise(noise))
         """It outlasts a reloaded loader, and a `fit` that another continues."""
         self._settings = adapter_settings(on_nonfinite, audit, accept)
         self._notices: set[str] = set()
         self._undo = ExitStack()
         self._steps: StepLoader | None = None
-        self._training: Training | None = None
+        self._training: Automatic | Manual | None = None
+        self._is_in_odd_batch = False
+        """Whether an evaluation step is running for which another rank has no batch."""
+        self._early_stops = EarlyStops()
         self._checkpoints: Checkpoints | None = None
         self._earlier_epochs: int | None = None
         """Where the plan of this Trainer's previous `fit` ended."""
@@ -137,13 +148,20 @@ class SameStep(Ranks):
 
     # Starting and ending.
 
+    def connect(self, model: Any) -> None:
+        super().connect(model)
+        upstream.require_known(model.trainer)
+        if self._loss is not None:
+            supply_steps(model, self._undo)
+
     def setup_environment(self) -> None:
         super().setup_environment()
         trainer = self._trainer
-        count = Counter(self._count, self._settings.accept, self._notify)
+        count = self._counter = Counter(self._count, self._settings.accept, self._notify)
         self._evaluations = Evaluations(
             self.lightning_module, self._comm, count, self._options, self._history, self._notify
         )
+        self._evaluations.loss = self._loss
         compat.replace_sigterm_handler(trainer, partial(end, trainer), self._undo)
         if trainer.state.fn == "predict":
             return
@@ -156,11 +174,8 @@ class SameStep(Ranks):
             self._steps = self._checkpoints = None
             self._signals = Signals(trainer, self._comm, self._undo)
             self._evaluations.between_batches = self._signals.look
-            clipping = Clipping(trainer, self._undo)
-            self._training = Training(
-                trainer, self._comm, count, clipping, self._settings, self._notify
-            )
-            self._undo.callback(self._training.release_schedulers)
+            self._early_stops = EarlyStops()
+            self._early_stops.watch(trainer, self._undo)
             compat.wrap_before_transfer(self.lightning_module, self._keyed, self._undo)
             compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
             count_validation_in_steps(trainer)
@@ -183,10 +198,21 @@ class SameStep(Ranks):
                 self.model = sync.apply(self.model)
         self._plain.setup(self, trainer)
         if trainer.state.fn == "fit":
-            assert self._training is not None
+            self._training = self._new_training(trainer)
             self._checkpoints = Checkpoints(
                 trainer, self._training, self._evaluations.in_fit, self._comm, self._notify
             )
+
+    def _new_training(self, trainer: Any) -> Automatic | Manual:
+        shared = trainer, self._comm, self._counter, self._settings, self._notify
+        if trainer.lightning_module.automatic_optimization:
+            return Automatic(*shared, loss=self._loss, undo=self._undo)
+        if self._loss is not None:
+            raise InputError(
+                "`loss` takes the place of `training_step`, so under manual optimization nothing "
+                "would step the optimizers. Pass it to `step.backward` in `training_step` instead."
+            )
+        return Manual(*shared, undo=self._undo)
 
     def teardown(self) -> None:
         self._undo.close()
@@ -257,36 +283,39 @@ class SameStep(Ranks):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._training is not None
         assert self._steps is not None
-        step, run = self._steps.step, super().training_step
-        assert step is not None
-        step.begin(args[0])
-        self._is_in_step = True
-        try:
-            output = self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
-        finally:
-            self._is_in_step = False
         assert self._checkpoints is not None
+        step, run, trainer = self._steps.step, super().training_step, self._trainer
+        assert step is not None
+        is_manual = isinstance(self._training, Manual)
+        if trainer.lightning_module.automatic_optimization == is_manual:
+            raise InputError(
+                "`automatic_optimization` was changed after the fit began, and Lightning then "
+                "counts its steps anew. Set it in the module's `__init__`."
+            )
+        step.begin(args[0])
+        output = self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
         self._checkpoints.after_training_step()
+        if is_manual:
+            compat.set_manual_steps(trainer, trainer.global_step + 1)
         return output
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         assert self._training is not None
-        assert self.lightning_module is not None
-        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
-        self._training.restore_gradients()
-        return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+        return self._training.backward(closure_loss)
 
     def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
-        def closure_or_none() -> Any:
-            loss = closure()
-            # None tells a GradScaler that there are no gradients to unscale.
-            assert self._training is not None
-            return loss if self._training.applies else None
+        assert self._training is not None
+        if self._training.is_in_pass:
+            raise InputError(
+                "An optimizer was stepped inside a loss, which runs once for each micro-batch. "
+                "Use manual optimization, and step it after `step.backward`; see docs/lightning.md."
+            )
+        stock = partial(super().optimizer_step, optimizer, model=model, **kwargs)
+        return self._training.optimizer_step(stock, optimizer, closure)
 
-        has_scaler = getattr(self.precision_plugin, "scaler", None) is not None
-        return super().optimizer_step(
-            optimizer, closure_or_none if has_scaler else closure, model, **kwargs
-        )
+    @property
+    def _is_in_step(self) -> bool:
+        return self._is_in_odd_batch or (self._training is not None and self._training.is_in_pass)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -298,24 +327,27 @@ class SameStep(Ranks):
         return self._evaluate(super().test_step, self._trainer.num_test_batches, *args)
 
     def _evaluate(self, run: Any, lengths: list[Any], *args: Any) -> Any:
-        self._is_in_step = not all(is_shared for *_, is_shared in self._evaluations.fetched)
+        self._is_in_odd_batch = not all(is_shared for *_, is_shared in self._evaluations.fetched)
         try:
             return self._evaluations.step(run, lengths, *args)
         finally:
-            self._is_in_step = False
+            self._is_in_odd_batch = False
 
     # Checkpoints.
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         if self._steps is not None and self._checkpoints is not None:
             is_whole = "optimizer_states" in checkpoint
+            self._early_stops.add_to(checkpoint.get("callbacks", {}))
             checkpoint = checkpoint | self._checkpoints.additions(self._steps, is_whole=is_whole)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(*args, **kwargs)
         if self._trainer.state.fn == "fit":
-            adapt_callback_states(self._trainer, checkpoint.get("callbacks", {}))
+            states = checkpoint.get("callbacks", {})
+            self._early_stops.load(self._trainer, states)
+            keep_best_scores(self._trainer, states)
         return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -324,6 +356,12 @@ class SameStep(Ranks):
         self._trainer.fit_loop.setup_data()
         if self._steps is not None and self._checkpoints is not None:
             self._checkpoints.load(checkpoint, self._steps)
+        if self._early_stops.has_stopped:
+            self._trainer.should_stop = True
+            self._notify(
+                "EarlyStopping had ended the checkpoint's run, so it stays ended. To train on, "
+                "raise its `patience` or remove it."
+            )
         super().load_optimizer_state_dict(checkpoint)
 
 

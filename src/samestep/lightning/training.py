@@ -1,6 +1,6 @@
-"""Runs a step's micro-batches through the engine, in place of one `training_step`."""
+"""Runs a step's micro-batches through the engine, and logs what they logged."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,145 +8,84 @@ from torch import Tensor
 
 from samestep.distributed.communicator import Communicator
 from samestep.engine.step_engine import Settings
-from samestep.errors import InputError
+from samestep.engine.step_gradient import StepGradient
 from samestep.integrations.steps import AdaptedEngine
 from samestep.lightning import compat
-from samestep.lightning.clipping import Clipping
-from samestep.lightning.counting import Counter, loss_of
+from samestep.lightning.counting import Counter
 from samestep.lightning.epoch import Epoch
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
-from samestep.lightning.refusals import check_outputs
+from samestep.lightning.losses import StepLoss
 from samestep.lightning.steps import LightningStepInput
-from samestep.losses.terms import Mean, checked
-
-_NEVER = 1 << 62
 
 
 class Training:
-    """The state of one `fit`."""
+    """The state of one `fit`, whoever steps the optimizers."""
 
     def __init__(
-        self,
-        trainer: Any,
-        comm: Communicator,
-        count: Counter,
-        clipping: Clipping,
-        settings: Settings,
-        notify: Notify,
+        self, trainer: Any, comm: Communicator, count: Counter, settings: Settings, notify: Notify
     ) -> None:
         self.resumed: Any = {"values": {}, "metrics": {}}
         """What the epoch had logged before this `fit`, should it start within one."""
-        self.applies = True
-        """Whether the latest step makes an update."""
+        self.is_in_pass = False
+        """Whether micro-batches are running, of which the ranks have different numbers."""
+        self.is_midway = False
+        """Whether a step has changed the model, and has more to do."""
         self._trainer = trainer
         self._comm = comm
         self._count = count
-        self._clipping = clipping
+        self._settings = settings
         self._notify = notify
-        self._engine = AdaptedEngine(comm, settings)
         self._epoch: Epoch | None = None
-        self._gradients: list[tuple[Tensor, Tensor | None]] = []
-        self._outputs: set[Any] = set()
-        self._held: list[tuple[Any, int]] = []
-
-    def run(self, step: LightningStepInput, training_step: Callable[[Any], Any]) -> dict[str, Any]:
-        """Compute the step's gradient, and set it aside: Lightning zeroes gradients next."""
-        self.release_schedulers()
-        trainer, epoch = self._trainer, self._epoch_of(step)
-        module, scaler = trainer.lightning_module, getattr(trainer.precision_plugin, "scaler", None)
-        extras: dict[str, Any] = {}
-        loss = self._loss(step, training_step, epoch.tally, extras)
-        with epoch.tally.listening():
-            gradient = self._engine.gradient(
-                step, loss, module, trainer.optimizers[0], scaler, self._clipping.limit
-            )
-        self._clipping.is_done = self._engine.is_clipped and gradient.applies
-        self.applies = gradient.applies
-        if not self.applies:
-            self._hold_schedulers()
-        parameters = self._engine.parameters
-        self._gradients = [(parameter, parameter.grad) for parameter in parameters]
-        for parameter in parameters:
-            parameter.grad = None
-        if not step.is_one_piece and (new := extras.keys() - self._outputs):
-            self._outputs |= new
-            check_outputs(trainer, new, self._notify)
-        epoch.log_step(step.label)
-        # Lightning would weigh what later hooks log by the rows of the first micro-batch.
-        compat.weigh_later_logs(trainer, step.rows)
-        first = next(parameter for parameter in parameters if parameter.requires_grad)
-        dtype = torch.promote_types(first.dtype, torch.float32)
-        return extras | {"loss": torch.full((), gradient.loss, dtype=dtype, device=first.device)}
-
-    def restore_gradients(self) -> None:
-        for parameter, gradient in self._gradients:
-            parameter.grad = gradient
-        # As in Lightning, a CPU's live through the next forward pass. Freed before it, malloc
-        # would return their pages to the system, and fault them in again on every step.
-        if not self._gradients[0][0].is_cpu:
-            self._gradients = []
 
     def epoch_state(self) -> Any:
         """Every rank must call."""
         return self.resumed if self._epoch is None else self._epoch.state()
 
-    def _epoch_of(self, step: LightningStepInput) -> Epoch:
+    def gradients_to_save(self) -> dict[str, Any]:
+        """Those that a later step may use. Every rank must call."""
+        return {}
+
+    def load_gradients(self, saved: dict[str, Any]) -> None:
+        """Takes what `gradients_to_save` gave."""
+
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self._trainer.precision_plugin, "scaler", None)
+
+    def _begin(self, step: LightningStepInput) -> Epoch:
         if self._epoch is None or step.starts_epoch:
-            tally = Tally(self._trainer.lightning_module, self._comm, self._notify, training=True)
+            module, has_count = self._trainer.lightning_module, self._count.is_given
+            tally = Tally(module, self._comm, self._notify, training=True, has_count=has_count)
             saved = None if step.starts_epoch else self.resumed
             self._epoch = Epoch(tally, self._comm, self._notify, saved)
         return self._epoch
 
-    def _loss(
-        self,
-        step: LightningStepInput,
-        training_step: Callable[[Any], Any],
-        tally: Tally,
-        extras: dict[str, Any],
-    ) -> Callable[[Any], Mean]:
-        def loss(batch: Any) -> Mean:
-            call = step.call
-            assert call.positions is not None
-            rows = len(call.positions)
-            count = tally.metrics.count = self._count(batch, rows)
-            tally.is_muted = call.is_filler
-            output = training_step(batch)
-            self._gradients = []
-            mean = loss_of(output)
-            tally.end_batch(count, rows, mean)
-            if output is None:
-                if self._engine.is_sharded:
-                    raise InputError(
-                        "`training_step` returned None, but under FSDP the other ranks wait for "
-                        "its backward pass. Return the loss, and a `count` of 0 for this batch."
-                    )
-                return Mean.from_sum(0.0, 0)
-            if not isinstance(mean, Tensor):
-                raise InputError(
-                    f"`training_step` returned {output!r:.60}. Return the mean loss as a tensor, "
-                    'a dict with it under "loss", or None to leave this micro-batch out.'
+    def _gradient(
+        self, engine: AdaptedEngine, loss: StepLoss, optimizer: Any, limit: Callable[..., Any]
+    ) -> StepGradient:
+        """Leave the whole step's gradient in `.grad`, and log what its micro-batches logged."""
+        assert self._epoch is not None
+        step, module, own = loss.step, self._trainer.lightning_module, loss.for_engine(engine)
+        self.is_in_pass = True
+        try:
+            with self._epoch.tally.listening():
+                gradient = engine.gradient(
+                    step, own, module, optimizer, self._scaler, limit, loss.owners
                 )
-            checks = []
-            if not call.is_filler:
-                if isinstance(output, Mapping) and call.ordinal == step.calls[0].ordinal:
-                    extras.update(output)
-                checks = self._count.verify(mean, count, is_cut=step.is_cut)
-            return checked(Mean.from_mean(mean, count), checks)
+        finally:
+            self.is_in_pass = False
+        self._epoch.log_step(step.label, step.rows)
+        # Lightning would weigh what is logged later by the rows of the first micro-batch.
+        compat.weigh_later_logs(self._trainer, step.rows)
+        return gradient
 
-        step.before_pass = lambda: tally.clear(alone=step.is_one_piece)
-        # Messages and the audit look at the user's function.
-        vars(loss)["__wrapped__"] = self._trainer.lightning_module.training_step
-        return loss
 
-    def _hold_schedulers(self) -> None:
-        """A schedule counts applied updates, as a `Learner`'s does."""
-        for config in self._trainer.lr_scheduler_configs:
-            if config.interval == "step":
-                self._held.append((config, config.frequency))
-                config.frequency = _NEVER
-
-    def release_schedulers(self) -> None:
-        while self._held:
-            config, frequency = self._held.pop()
-            config.frequency = frequency
+def as_tensors(values: Mapping[str, Any], parameters: Sequence[Tensor]) -> dict[str, Any]:
+    """A step's values, in the form in which Lightning's hooks expect them."""
+    first = next((each for each in parameters if each.requires_grad), parameters[0])
+    dtype = torch.promote_types(first.dtype, torch.float32)
+    return {
+        name: torch.full((), v, dtype=dtype, device=first.device) if isinstance(v, float) else v
+        for name, v in values.items()
+    }

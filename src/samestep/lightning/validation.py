@@ -1,37 +1,37 @@
-"""Validation and test loaders that give each sample to one rank, once."""
+"""Runs validation and test steps, and reduces what they log and return."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from itertools import cycle
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from samestep.data.history import History
-from samestep.data.prefetch import Prefetcher, Workers
-from samestep.data.source import Request, evaluation_request, seed_evaluation
-from samestep.devices.accelerator import has_streams
 from samestep.distributed.communicator import Communicator
-from samestep.errors import InputError, raised_on_all_ranks
+from samestep.errors import InputError
 from samestep.integrations.counts import as_number
-from samestep.integrations.plans import is_shuffled
 from samestep.lightning import compat
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.loaders import (
-    LoaderSource,
     Notify,
     Options,
-    StandIn,
-    has_own_batches,
 )
 from samestep.lightning.logs import Tally
+from samestep.lightning.losses import log_combined, stand_in
 from samestep.lightning.scopes import Scopes
+from samestep.lightning.validation_loaders import EvaluationLoader
+from samestep.losses.rows import Encoded, assemble, checked_rows, combine
+from samestep.losses.terms import Collect, Joint, Loss, Mean, Term, functions_of
+from samestep.losses.totals import on_host
 from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules
 from samestep.noise.draws import Draws
+from samestep.rng import seeds
+from samestep.rng.generators import seed_all
 
 
 class Evaluations:
@@ -58,6 +58,11 @@ class Evaluations:
         self.loaders: WeakSet[EvaluationLoader] = WeakSet()
         self.draws: Draws | None = None
         """Those of the latest batch."""
+        self.loss: Loss | None = None
+        """The strategy's, for a module that lacks an evaluation step."""
+        self.indices: list[int] = []
+        """Those of the latest batch's samples."""
+        self._encoded: list[Encoded] = []
         self._history = history
         self._module = module
         self._tally: Tally | None = None
@@ -115,20 +120,39 @@ class Evaluations:
         if is_on_all_ranks:
             self.between_batches()
         if self._tally is None or place == 0:
-            self._tally = Tally(self._module, self.comm, self.notify, training=False)
+            self._tally = Tally(
+                self._module, self.comm, self.notify, training=False, has_count=self._count.is_given
+            )
+            self._encoded = []
+        is_test = self._module.trainer.testing
+        prefix = "test_" if is_test else "val_"
+        if (
+            is_supplied := getattr(self._module, "test_step" if is_test else "validation_step")
+            is stand_in
+        ):
+            run = self._run_loss
         tally, weight = self._tally, as_number(self._count(batch, rows))
         tally.metrics.count, tally.may_sync = weight, is_on_all_ranks
         with tally.listening():
             with self.draws or nullcontext():
                 output = run(batch, *args)
-            # With no `count`, a `batch_size` is all that says what this loss is a mean of.
-            tally.end_batch(weight, rows, loss_of(output) if self._count.is_given else None)
+            if is_supplied and isinstance(self.loss, Joint):
+                indices = np.array(self.indices)
+                self._encoded.append(
+                    Encoded(indices, list(map(on_host, checked_rows(output, indices))))
+                )
+            elif is_supplied and isinstance(loss := loss_of(output), Tensor):
+                self._count.note_plain_loss(batch)
+                tally.log_returned({"loss": Mean.from_mean(loss, weight)}, prefix)
+            self._end_batch(tally, batch, output, prefix, weight, rows)
         if place + 1 == lengths[args[-1] if len(lengths) > 1 else 0]:
             if self.ends_early and (modules := Modules([self._module])).sharded:
                 # Other ranks have one more batch, for which they gather this rank's shards.
                 tally.is_muted = True
                 with Snapshot(modules, thorough=True).undoing(), tally.listening():
                     run(batch, *args)
+            if is_supplied and isinstance(self.loss, Joint):
+                self._combine(self.loss, tally, f"{prefix}loss")
             for name, entry, value, _ in tally.gather("the end of an evaluation loader"):
                 how = entry.how._replace(on_step=False)
                 if entry.how.on_step:
@@ -137,99 +161,48 @@ class Evaluations:
                 tally.send(name, how, float(value), 1)
         return output
 
-
-class EvaluationLoader(StandIn):
-    """This rank's part of a loader's batches, with no padding."""
-
-    def __init__(self, loader: Any, evaluations: Evaluations) -> None:
-        super().__init__(loader)
-        source, comm = LoaderSource(loader, "evaluation"), evaluations.comm
-        batches = evaluations.limited(_all_batches(loader, source.size, evaluations))
-        batches = _evened(batches, comm.size)
-        if len(batches) < comm.size:
-            problem = f"An evaluation loader has {len(batches)} sample(s) for {comm.size} ranks"
-            raise raised_on_all_ranks(
-                InputError(f"{problem}, but Lightning needs a batch on each. Use fewer.")
+    def _end_batch(
+        self, tally: Tally, batch: Any, output: Any, prefix: str, count: float, rows: int
+    ) -> None:
+        named = output if isinstance(output, Mapping) else {"loss": output}
+        if any(isinstance(each, Collect | Joint) for each in named.values()):
+            raise InputError(
+                "An evaluation step returned a `Collect` or a `Joint`, but Lightning has no place "
+                "for its result. Keep rows yourself and call `self.all_gather` when the epoch "
+                "ends. The strategy evaluates its own `loss` if the module has no such step."
             )
-        evaluations.loaders.add(self)
-        self._evaluations = evaluations
-        self._batches = batches[comm.rank :: comm.size]
-        self._shared = len(batches) // comm.size
-        """How many batches every rank has."""
-        self._ends_early = len(self._batches) * comm.size < len(batches)
-        self._source = source
-        self._stream: Prefetcher | None = None
-        self._is_midway = False
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __iter__(self) -> Iterator[Any]:
-        evaluations, loader = self._evaluations, self._loader
-        if self._is_midway:
-            self.close()
-        if self._stream is None:
-            order = cycle(self._batches) if loader.persistent_workers else self._batches
-            requests = ((None, self._request(indices)) for indices in order)
-            pin = loader.pin_memory and has_streams(evaluations.device)
-            self._stream = Prefetcher(self._source, requests, Workers.of(loader), pin)
-        stream = self._stream
-        for place, indices in enumerate(self._batches):
-            self._is_midway = True
-            _, batch = next(stream)
-            self._is_midway = place + 1 < len(self)
-            if not (self._is_midway or loader.persistent_workers):
-                self.close()
-            evaluations.fetched.append((place, len(indices), place < self._shared))
-            evaluations.ends_early = self._ends_early
-            evaluations.draws = seed_evaluation(
-                evaluations.seed, np.array(indices), keys_by_sample=evaluations.keys_by_sample
-            )
-            yield batch
-
-    def close(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
-        self._stream = None
-
-    def _request(self, batch: list[int]) -> Request:
-        own, indices = self._evaluations, np.array(batch, np.int64)
-        return evaluation_request(own.seed, indices, keys_by_sample=own.keys_by_sample)
-
-
-def _all_batches(loader: Any, size: int, evaluations: Evaluations) -> list[list[int]]:
-    """The batches of the whole evaluation, the same on every rank."""
-    comm, sampler = evaluations.comm, loader.batch_sampler
-    if len(set(comm.exchange("an evaluation loader", size))) > 1:
-        problem = "The ranks have evaluation datasets of different sizes."
-        raise raised_on_all_ranks(
-            InputError(f"{problem} Pass the whole one on each; samestep shares it out.")
+        tally.log_returned(named, prefix)
+        if not tally.has_terms and not self._encoded:
+            self._count.note_plain_loss(batch)
+        loss = named.get("loss")
+        # With no `count`, a `batch_size` is all that says what a plain loss is a mean of.
+        tally.end_batch(
+            count, rows, loss if self._count.is_given or isinstance(loss, Term) else None
         )
-    if not has_own_batches(loader):
-        order = sampler.sampler if is_shuffled(sampler, size) is None else range(size)
-        if sampler.drop_last:
-            evaluations.notify(
-                "An evaluation loader has `drop_last=True`, which would leave out other samples "
-                "for each batch size. All samples are evaluated; remove it to silence this."
+
+    def _precision(self) -> AbstractContextManager[None]:
+        trainer = self._module.trainer
+        plugin = trainer.precision_plugin
+        context: AbstractContextManager[None] = (
+            plugin.test_step_context() if trainer.testing else plugin.val_step_context()
+        )
+        return context
+
+    def _run_loss(self, batch: Any, *_: Any) -> Any:
+        assert self.loss is not None
+        with self._precision():
+            return (functions_of(self.loss)[0] if isinstance(self.loss, Joint) else self.loss)(
+                batch
             )
-        sampler = type(sampler)(order, sampler.batch_size, drop_last=False)
-    own = [list(map(int, batch)) for batch in sampler]
-    # A sampler may give every rank the whole dataset, or a padded shard of it.
-    batches: list[list[int]] = []
-    seen: set[int] = set()
-    for theirs in comm.exchange("an evaluation loader's batches", own):
-        new = [[index for index in batch if index not in seen] for batch in theirs]
-        batches += filter(None, new)
-        seen.update(index for batch in new for index in batch)
-    return batches
 
-
-def _evened(batches: list[list[int]], ranks: int) -> list[list[int]]:
-    """Halve the largest batches until all ranks get equally many, if that can be done."""
-    batches = list(batches)
-    while len(batches) % ranks:
-        place = max(range(len(batches)), key=lambda at: (len(batches[at]), at))
-        if not (half := len(batches[place]) // 2):
-            break
-        batches[place : place + 1] = batches[place][:half], batches[place][half:]
-    return batches
+    def _combine(self, joint: Joint, tally: Tally, name: str) -> None:
+        """In consecutive groups of a step's size, since a coupled loss depends on that."""
+        own, self._encoded = self._encoded, []
+        pieces = [piece for each in self.comm.exchange("a `Joint`'s rows", own) for piece in each]
+        tensors, _ = assemble(pieces)
+        size = self._options.step_samples
+        for start in range(0, len(tensors[0]), size):
+            rows = [tensor[start : start + size].to(self.device) for tensor in tensors]
+            seed_all(seeds.evaluation_combine(self.seed, start))
+            with tally.listening(), tally.whole(len(rows[0])), self._precision():
+                log_combined(tally, name, combine(joint, rows), len(rows[0]))
