@@ -110,7 +110,7 @@ def test_a_name_that_is_gone_stops_at_the_start(package, monkeypatch, owner, nam
 @pytest.mark.parametrize(
     ("owner", "method", "hook"),
     [
-        ("loops:_EvaluationLoop", "run", "_store_dataloader_outputs"),
+        ("loops:_EvaluationLoop", "_evaluation_step", "batch_to_device"),
         ("loops:_TrainingEpochLoop", "advance", "_on_before_batch_transfer"),
         ("loops:_FitLoop", "on_run_start", "on_train_start"),
         (
@@ -151,14 +151,8 @@ def test_so_does_a_call_that_passes_the_strategy(package, monkeypatch, method, o
 
 
 def test_so_does_fetching_ahead(package, monkeypatch):
-    fetcher = find(package, "loops.fetchers:_PrefetchDataFetcher")
-    rewrite(
-        monkeypatch,
-        fetcher,
-        "__next__",
-        "if self.batches:",
-        "if not super(type(self), self).__next__():",
-    )
+    fetcher = find(package, "loops.fetchers:_DataFetcher")
+    rewrite(monkeypatch, fetcher, "reset", "sized_len(self.combined_loader)", "None")
     assert assert_stops(package, "fetched before") == 1
 
 

@@ -208,7 +208,11 @@ def test_lbfgs_sees_the_whole_step_each_time():
     [
         ({"val_check_interval": 0.5}, [2, 4, 6, 8]),
         ({"check_val_every_n_epoch": 2}, [8]),
-        ({"val_check_interval": "01:00:00:00"}, []),
+        pytest.param(
+            {"val_check_interval": "01:00:00:00"},
+            [],
+            marks=pytest.mark.skipif(L.__version__.startswith("2.5"), reason="new in 2.6"),
+        ),
         ({"reload_dataloaders_every_n_epochs": 1}, [4, 8]),
     ],
 )

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import samestep as ss
-from samestep.errors import CheckpointError, InputError, PeerError
+from samestep.errors import CheckpointError, InputError
 from tests.lightning_adapter.fitting import make_trainer, on, stock_trainer
 from tests.lightning_adapter.test_terms import assert_same, finished
 from tests.reference import assert_close
@@ -330,7 +330,7 @@ REFUSED = {
     "called inside a loss": lambda self, step: step.backward(lambda _: step.backward(len)),
     "`Changed.fakes` was set by a loss": keeps_the_fakes,
     "`fakes` was set by a loss": keeps_them_in_a_variable,
-    r"backward 2\) is cut .* coupled": couples_the_second,
+    r"backward 2\) is cut .* grouped differently": couples_the_second,
     "stepped inside a loss": steps_in_the_loss,
     '"fooled" was updated in `training_step` itself': lambda self, step: self.fooled.update(1.0),
     "cannot be saved in the middle": saves_midway,
@@ -373,7 +373,7 @@ def test_ranks_that_take_other_branches_stop_together(ranks):
             step.backward(self.maker_loss)
 
     for error in ranks.errors(2, ours, 3, changed(training_step)):
-        assert isinstance(error, ss.SamestepError | PeerError)
+        assert isinstance(error, ss.SamestepError)
         assert "backward 2" in str(error)
 
 

@@ -25,6 +25,11 @@ DATA, HELD_OUT, STEP = reference.sentences(23), reference.sentences(11, seed=1),
 class Plain(Tagging):
     """Three denominators: the tagged words, the odd words and the samples. And a sum."""
 
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        """In place, so a second pass must get the batch as it was."""
+        batch[1].copy_(torch.where(batch[1] < 0, batch[1], (batch[1] + 1) % reference.TAGS))
+        return batch
+
     def parts(self, batch):
         words, tags = batch
         scores = self.net(words)
@@ -65,7 +70,6 @@ class WithTerms(Plain):
         self.log("ce", values["ce"], on_epoch=True)  # Plain numbers, which are parts of the loss.
         self.log_dict({"aux": values["aux"], "ppl": values["ce"].exp()})
         self.log("rows", float(len(batch[0])), on_epoch=True, reduce_fx="sum")
-        batch[0].fill_(1)  # The next pass must get the batch as it was.
         return terms
 
     def validation_step(self, batch, batch_idx):
@@ -114,10 +118,11 @@ def test_hooks_get_the_steps_values_and_rows(ranks):
 
         def on_train_batch_end(self, outputs, *_):
             if self.global_step == 1:
-                expected = Plain().values(reference.pad(DATA[:STEP]))
+                expected = Plain().values(
+                    self.on_after_batch_transfer(reference.pad(DATA[:STEP]), 0)
+                )
                 expected = {name: expected[name] for name in ("loss", "accuracy")}
                 words = torch.stack([words[0] for words, _ in DATA[:STEP]])
-                self.log("checked", 1.0)
                 self.seen = outputs, expected | {"words": words}
 
     def run():
@@ -265,7 +270,6 @@ def towers(rows, make=Towers, resume=None, **options):
 @pytest.mark.parametrize(("processes", "rows"), [(1, 3), (1, 7), (3, 2)])
 def test_a_joint_spans_the_step_in_training_and_validation(ranks, processes, rows):
     expected = stock_towers()
-    # The sanity check covers whole steps here, and logs nothing.
     for found in on(ranks, processes, towers, rows):
         assert_same(found, expected)
 
@@ -282,7 +286,7 @@ def test_a_joint_with_dropout_resumes_on_another_layout(ranks, tmp_path):
 def test_an_encode_that_couples_samples_stops():
     class Centered(Towers):
         def encode(self, batch):
-            return super().encode([x - x.mean(0) for x in batch])
+            return super().encode([(x - x.mean(0)).exp() for x in batch])
 
     with pytest.raises(InputError, match="coupled"):
         towers(3, Centered)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from samestep.data.batches import to_device
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
@@ -111,7 +112,9 @@ class Checkpoints:
         if state is None:
             return
         self._training.load_gradients(state.get("gradients", {}))
-        compat.monitored(trainer).update(trainer.strategy.batch_to_device(state["monitored"]))
+        compat.monitored(trainer).update(
+            to_device(state["monitored"], trainer.strategy.root_device)
+        )
         for callback in trainer.callbacks:
             if callback.state_key in state["waiting"]:
                 compat.wait_to_save(callback)

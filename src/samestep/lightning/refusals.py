@@ -23,6 +23,14 @@ def refuse_accumulation(trainer: Any) -> None:
         )
 
 
+def refuse_other_optimization(trainer: Any, *, is_manual: bool) -> None:
+    if trainer.lightning_module.automatic_optimization == is_manual:
+        raise InputError(
+            "`automatic_optimization` was changed after the fit began, and Lightning then counts "
+            "its steps anew. Set it in the module's `__init__`."
+        )
+
+
 def check_fit(trainer: Any, notify: Notify) -> None:
     module = trainer.lightning_module
     refuse_accumulation(trainer)

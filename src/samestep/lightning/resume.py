@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from samestep.data.batches import to_device
 from samestep.lightning import compat
 from samestep.lightning.clock import Clock
 from samestep.lightning.refusals import is_users, reads
@@ -144,7 +145,7 @@ def _finish_step(trainer: Any, due: Mapping[str, Any], batch: Callable[[], Any])
     if stage == _BATCH_END:
         progress.total.completed -= 1
         progress.current.completed -= 1
-        outputs = trainer.strategy.batch_to_device(due["outputs"])
+        outputs = to_device(due["outputs"], trainer.strategy.root_device)
         compat.call_hooks(trainer, stage, outputs, batch(), progress.current.ready - 1)
         compat.end_batch_logs(trainer)
         progress.increment_completed()

@@ -31,8 +31,9 @@ from samestep.lightning.loaders import (
 from samestep.lightning.refusals import is_users, refuse_accumulation
 from samestep.modules.wrappers import Modules
 from samestep.noise import kernels
+from samestep.noise.draws import Draws
 from samestep.noise.rules import Rules
-from samestep.rng.generators import RandomState
+from samestep.rng.generators import RandomState, seed_host
 
 
 class LightningStepInput(PlannedStep):
@@ -148,7 +149,14 @@ class LightningStepInput(PlannedStep):
 
     def on_device(self, batch: Any, rows: int) -> Any:
         self.call = MicroBatch(0, np.arange(rows), is_filler=True)
-        return compat.transferred(self._trainer, to_device(batch, torch.device("cpu")))
+        batch, trial = to_device(batch, torch.device("cpu")), Draws.current()
+        if not (self.update and trial):
+            return compat.transferred(self._trainer, batch)
+        # The hooks' draws belong to the first update, which has found their rules.
+        with Draws(self.feed.source.rules, trial.rows._replace(update=0)):
+            batch = compat.transferred(self._trainer, batch)
+        seed_host(trial.step_key)
+        return batch
 
     @contextmanager
     def auditing(self) -> Iterator[None]:

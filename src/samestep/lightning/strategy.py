@@ -27,7 +27,12 @@ from samestep.lightning.loaders import Options
 from samestep.lightning.losses import supply_steps
 from samestep.lightning.manual import Manual
 from samestep.lightning.ranks import Ranks
-from samestep.lightning.refusals import check_any, check_fit, check_schedules
+from samestep.lightning.refusals import (
+    check_any,
+    check_fit,
+    check_schedules,
+    refuse_other_optimization,
+)
 from samestep.lightning.resume import EarlyStops, keep_best_scores
 from samestep.lightning.signals import Signals, end
 from samestep.lightning.steps import StepLoader
@@ -287,13 +292,10 @@ class SameStep(Ranks):
         step, run, trainer = self._steps.step, super().training_step, self._trainer
         assert step is not None
         is_manual = isinstance(self._training, Manual)
-        if trainer.lightning_module.automatic_optimization == is_manual:
-            raise InputError(
-                "`automatic_optimization` was changed after the fit began, and Lightning then "
-                "counts its steps anew. Set it in the module's `__init__`."
-            )
+        refuse_other_optimization(trainer, is_manual=is_manual)
         step.begin(args[0])
         output = self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
+        refuse_other_optimization(trainer, is_manual=is_manual)
         self._checkpoints.after_training_step()
         if is_manual:
             compat.set_manual_steps(trainer, trainer.global_step + 1)
