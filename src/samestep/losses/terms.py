@@ -254,6 +254,11 @@ def checked(mean: Mean, checks: Sequence[Check]) -> Mean:
     return Mean._of(part._replace(checks=(*part.checks, *checks)), *others) if checks else mean
 
 
+def alone(part: Part) -> Term:
+    """One part as a term that matches the same part of any other micro-batch."""
+    return _term((Part(part.total.detach(), part.divisor, Origin()),), 0.0)
+
+
 def offset_of(term: Term) -> float:
     return term._offset
 
