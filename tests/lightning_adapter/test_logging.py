@@ -129,6 +129,10 @@ def test_a_mean_metric_of_batch_means_counts_each_sample_once(ranks, processes):
             assert curves[name] == [(1, pytest.approx(204 / 9))]
 
 
+class Batches(list):
+    sampler = None  # Lightning 2.5.0 itself fails on an evaluation's batch sampler without one.
+
+
 @pytest.mark.parametrize("processes", [1, 2, 3])
 def test_nine_samples_count_once_in_training_validation_and_test(ranks, processes):
     def run():
@@ -138,8 +142,8 @@ def test_nine_samples_count_once_in_training_validation_and_test(ranks, processe
         shard = DistributedSampler(NINE, processes, trainer.global_rank)
         loaders = [
             DataLoader(NINE, 1, sampler=shard),
-            DataLoader(NINE, batch_sampler=[[8, 0, 1], [3], [2, 4, 5, 6, 7]]),
-            DataLoader(NINE, batch_sampler=[list(shard)]),
+            DataLoader(NINE, batch_sampler=Batches([[8, 0, 1], [3], [2, 4, 5, 6, 7]])),
+            DataLoader(NINE, batch_sampler=Batches([list(shard)])),
             DataLoader(NINE, 2, sampler=[1, 2, 3]),
         ]
         predicted = trainer.predict(Doubler(), DataLoader(NINE, 2))

@@ -194,6 +194,55 @@ def test_a_plain_number_may_say_what_it_is_a_mean_over():
     assert_close(curves["accuracy"], stock_tagging()[1]["accuracy"], 1e-6)
 
 
+def test_a_product_of_two_means():
+    def training_step(self, batch, is_term):
+        shares = self.net(batch[0])[:, 0].softmax(1)
+        balance = shares.mean(0) @ shares.square().mean(0)
+        self.log("balance", balance)
+        return 3 * (ss.Product(shares, shares.square()) if is_term else balance)
+
+    def kind(is_term):
+        return changed(lambda self, batch: training_step(self, batch, is_term))
+
+    class Stock(kind(False)):
+        validation_step = Plain.validation_step
+
+    loaders = loader(DATA, STEP), loader(HELD_OUT, 11)
+    assert_same(tagging(3, kind(True)), finished(stock_trainer(max_epochs=2), Stock(), *loaders))
+
+
+def test_a_mixture_of_experts_logs_the_whole_balance_loss():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    class Experts(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 8}
+            sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+            routing = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+            config = MixtralConfig(**sizes, **routing, num_local_experts=4, initializer_range=0.5)
+            self.net = MixtralForCausalLM(config)
+
+        def training_step(self, words):
+            out, stage = self.net(words, labels=words), "" if self.training else "val_"
+            values = {"loss": out.loss, "balance": out.aux_loss, "number": out.loss.item()}
+            self.log_dict({stage + name: v for name, v in values.items()}, batch_size=len(words))
+            return out.loss
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def run(trainer, rows):
+        words = torch.randint(11, (STEP, 5), generator=torch.Generator().manual_seed(0))
+        return finished(trainer, Experts(), DataLoader(words, rows), DataLoader(words, rows))
+
+    found = run(make_trainer({"batch_size": STEP}, max_epochs=2), 3)
+    assert_close(found, run(stock_trainer(max_epochs=2), STEP), 1e-5)  # The model is float32.
+
+
 # `loss=`.
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from samestep.devices.transfers import Reader
 from samestep.losses.matching import keys_of
-from samestep.losses.terms import Mean, Sum, Term, parts_of
+from samestep.losses.terms import Term, alone, parts_of
 from samestep.losses.totals import RankTotals, Summed, TermRecorder, Totals
 
 _WHOLE = "loss"
@@ -38,11 +38,8 @@ class Beside(NamedTuple):
     @classmethod
     def of(cls, loss: Term, rows: int, reader: Reader) -> "Beside":
         """It is whole once `reader` has read."""
-        terms, parts = {_WHOLE: loss}, parts_of(loss)
-        for key, part in zip(keys_of(parts), parts, strict=True):
-            total = part.total.detach()
-            alone = Sum(total) if part.divisor is None else Mean.from_sum(total, part.divisor)
-            terms[f"part {key!r}"] = alone
+        parts = zip(keys_of(parts_of(loss)), parts_of(loss), strict=True)
+        terms = {_WHOLE: loss} | {f"part {key!r}": alone(part) for key, part in parts}
         recorder = TermRecorder()
         recorder.reader = reader
         recorder.add(terms, None)

@@ -25,7 +25,8 @@ from samestep.lightning.metrics import (
     state_to_send,
     states_of,
 )
-from samestep.losses.terms import Term
+from samestep.losses.balance import WithBalance
+from samestep.losses.terms import Mean, Term
 from samestep.losses.totals import TermRecorder, Totals, exact_sum
 
 _REDUCTIONS: dict[Any, str] = {"avg": "mean", sum: "sum", min: "min", max: "max"}
@@ -208,6 +209,9 @@ class Tally:
         on_step = self._training if on_step is None else on_step
         on_epoch = not self._training if on_epoch is None else on_epoch
         how = How(prog_bar, logger, on_step, on_epoch, reduction, add_dataloader_idx)
+        if isinstance(value, WithBalance) and reduction == "mean":
+            counts = self._has_count or batch_size is None
+            value = Mean.from_mean(value, self.metrics.count if counts else batch_size)
         if isinstance(value, Term):
             self._record_term(name, value, how)
             return

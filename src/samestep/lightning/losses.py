@@ -12,6 +12,7 @@ from samestep.lightning import compat
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.logs import Tally
 from samestep.lightning.steps import LightningStepInput
+from samestep.losses.balance import WithBalance
 from samestep.losses.terms import Collect, Joint, Loss, Mean, Term, checked, functions_of
 from samestep.modules.attributes import is_users_object
 
@@ -125,6 +126,7 @@ class StepLoss:
             is_real = not step.call.is_filler
             checks = self._count.verify(loss, count, is_cut=step.is_cut) if is_real else []
             terms["loss"] = checked(Mean.from_mean(loss, count), checks)
+            loss = terms["loss"] if isinstance(loss, WithBalance) else loss
         elif not isinstance(loss, Term):
             name = getattr(self._function, "__name__", "loss")
             raise InputError(

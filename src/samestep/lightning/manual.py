@@ -107,6 +107,7 @@ class Manual(Training):
         self._step, self._updates, self._has_skipped = step, 0, False
         self._metric_updates = self._count_metric_updates()
         compat.weigh_later_logs(trainer, step.rows)
+        step.set_first_aside()
         seed_all(seeds.body(step.feed.plan.seed, step.number, 0))
         try:
             with ExitStack() as undo:
@@ -150,7 +151,7 @@ class Manual(Training):
         trainer, module = self._trainer, self._trainer.lightning_module
         self._require_untouched_metrics()
         self._updates += 1
-        step.update = self._updates if self._updates > 1 else 0  # Lightning brought a batch as 0.
+        step.update = self._updates if self._updates > 1 else 0  # A framework's first is 0.
         step.label = f"step {trainer.global_step + 1} (backward {self._updates})"
         parameters = distinct([*module.parameters(), *held_by(self._optimizers)])
         earlier = [(each, each.grad) for each in parameters if each.grad is not None]

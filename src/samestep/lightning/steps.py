@@ -117,6 +117,10 @@ class LightningStepInput(PlannedStep):
         if self._generators is not None:
             self._generators.restore()  # The other micro-batches follow no such hook.
 
+    def set_first_aside(self) -> None:
+        """Its noise goes on from the generators' state, which other code is about to change."""
+        self._passes += 1
+
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
         if self._passes and not self._copies:
             # The module may have changed its batches. Most runs seldom get here, and never copy.
@@ -244,7 +248,8 @@ class StepLoader(StandIn):
             if place == 0 or not follows:
                 clock.enter_epoch(place)
             feed.release(number - 1)
-            repeats = self.step is not None and self.step.visits > 1
+            is_manual = not self._trainer.lightning_module.automatic_optimization
+            repeats = is_manual or (self.step is not None and self.step.visits > 1)
             self.step = LightningStepInput(feed, number, self._trainer, place, copies=repeats)
             done = self._trainer.global_step
             yield self.step.on_host(0)

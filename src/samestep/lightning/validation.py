@@ -12,6 +12,7 @@ from torch import Tensor
 
 from samestep.data.history import History
 from samestep.distributed.communicator import Communicator
+from samestep.engine.experts import Experts
 from samestep.errors import InputError
 from samestep.integrations.counts import as_number
 from samestep.lightning import compat
@@ -24,6 +25,7 @@ from samestep.lightning.logs import Tally
 from samestep.lightning.losses import log_combined, stand_in
 from samestep.lightning.scopes import Scopes
 from samestep.lightning.validation_loaders import EvaluationLoader
+from samestep.losses.balance import WithBalance
 from samestep.losses.rows import Encoded, assemble, checked_rows, combine
 from samestep.losses.terms import Collect, Joint, Loss, Mean, Term, functions_of
 from samestep.losses.totals import on_host
@@ -63,6 +65,7 @@ class Evaluations:
         self.indices: list[int] = []
         """Those of the latest batch's samples."""
         self._encoded: list[Encoded] = []
+        self._experts, self._has_experts = Experts(is_accepted=True), False
         self._history = history
         self._module = module
         self._tally: Tally | None = None
@@ -124,6 +127,7 @@ class Evaluations:
                 self._module, self.comm, self.notify, training=False, has_count=self._count.is_given
             )
             self._encoded = []
+            self._has_experts = self._experts.are_in(Modules([self._module]))
         is_test = self._module.trainer.testing
         prefix = "test_" if is_test else "val_"
         if (
@@ -134,7 +138,8 @@ class Evaluations:
         tally, weight = self._tally, as_number(self._count(batch, rows))
         tally.metrics.count, tally.may_sync = weight, is_on_all_ranks
         with tally.listening():
-            with self.draws or nullcontext():
+            experts = self._experts.balancing(bool) if self._has_experts else nullcontext()
+            with self.draws or nullcontext(), experts:
                 output = run(batch, *args)
             if is_supplied and isinstance(self.loss, Joint):
                 indices = np.array(self.indices)
@@ -175,6 +180,7 @@ class Evaluations:
         if not tally.has_terms and not self._encoded:
             self._count.note_plain_loss(batch)
         loss = named.get("loss")
+        loss = Mean.from_mean(loss, count) if isinstance(loss, WithBalance) else loss
         # With no `count`, a `batch_size` is all that says what a plain loss is a mean of.
         tally.end_batch(
             count, rows, loss if self._count.is_given or isinstance(loss, Term) else None
