@@ -18,12 +18,14 @@ def run_page(folder, processes):
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(processes))
     names, weights = {"__name__": "page"}, []
     os.chdir(folder)
+    torch.set_default_dtype(torch.float64)
     try:
         for block in blocks(ROOT / "docs" / "fabric.md"):
             exec(block.replace("devices=2", f"devices={processes}"), names)
             weights += [names["model"].state_dict()] if "model" in names else []
     finally:
         os.chdir(before)
+        torch.set_default_dtype(torch.float32)
     assert names["fabric"].world_size == processes
     steps = [names["plan"].samples(number) for number in range(1, names["plan"].steps + 1)]
     return weights, (names["train"], names["held_out"], steps)
@@ -31,7 +33,7 @@ def run_page(folder, processes):
 
 def whole_batch(train, held_out, steps):
     torch.manual_seed(1)
-    model = torch.nn.Linear(8, 3).double()
+    model = torch.nn.Linear(8, 3, dtype=torch.float64)
     optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
     losses, accuracies, (x, y) = {}, {}, held_out.tensors

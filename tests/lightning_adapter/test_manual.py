@@ -137,6 +137,31 @@ def test_a_checkpoint_of_stock_lightning_goes_on_with_the_next_step(tmp_path):
     assert_same(found, expected, after=4)
 
 
+def test_batch_norm_takes_its_groups_in_each_update(ranks):
+    class Normalised(Gan):
+        def __init__(self):
+            super().__init__()
+            self.maker.insert(1, nn.BatchNorm1d(5).double())
+            self.critic.insert(1, nn.BatchNorm1d(3).double())
+
+    class ByGroups(Normalised):
+        def backpropagate(self, step, loss):
+            groups = list(zip(*(tensor.split(4) for tensor in step), strict=True))
+            value = sum(loss(group) * len(group[0]) for group in groups) / len(step[0])
+            self.manual_backward(value)
+
+    expected, _ = stock(changed(in_turn, ByGroups, maker_loss=plain_maker_loss))
+    kind = changed(in_turn, Normalised, maker_loss=plain_maker_loss)
+    for weights, _ in ranks(2, ours, 4, kind, strategy={"norm_group": 4}):
+        assert_close(weights, expected)
+    with pytest.raises(InputError, match="norm_group"):
+        ours(4, kind)
+
+
+def plain_maker_loss(self, batch):
+    return F.softplus(-self.critic(self.maker(batch[1]))).mean()
+
+
 class Sharded(Gan):
     def configure_model(self):
         for net in (self.maker, self.critic):

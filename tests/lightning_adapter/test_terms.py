@@ -189,6 +189,15 @@ def test_refused(message):
         tagging(3, REFUSED[message])
 
 
+def test_a_plain_validation_loss_stops_once_training_has_counted_tokens():
+    kind = changed(WithTerms.training_step, validation_step=Tagging.validation_step)
+    with (
+        pytest.warns(ss.SamestepWarning, match="labels of -100"),
+        pytest.raises(InputError, match='"val_loss" is a plain number'),
+    ):
+        tagging(3, kind)
+
+
 def test_a_plain_number_may_say_what_it_is_a_mean_over():
     _, curves = tagging(3, changed(lambda self, batch: logs_accuracy(self, batch, sized=True)))
     assert_close(curves["accuracy"], stock_tagging()[1]["accuracy"], 1e-6)
@@ -276,7 +285,7 @@ class Towers(L.LightningModule):
         self.left = torch.nn.Sequential(torch.nn.Dropout(dropout), torch.nn.Linear(4, 3)).double()
         self.right = torch.nn.Linear(4, 3).double()
         self.scale = torch.nn.Parameter(torch.ones(()).double())
-        self.hits = tm.SumMetric()
+        self.hits, self.val_hits = tm.SumMetric(), tm.SumMetric()
 
     def encode(self, batch):
         left = self.left(batch[0])
@@ -286,9 +295,9 @@ class Towers(L.LightningModule):
     def combine(self, left, right):
         scores, own = self.scale * left @ right.T, torch.arange(len(left))
         self.log("top", (scores.argmax(1) == own).double().mean(), batch_size=len(left))
-        if self.training:
-            self.hits((scores.argmax(1) == own).sum())
-            self.log("hits", self.hits, on_epoch=True)
+        name = "hits" if self.training else "val_hits"
+        getattr(self, name)((scores.argmax(1) == own).sum())
+        self.log(name, getattr(self, name), on_epoch=True)
         return F.cross_entropy(scores, own)
 
     def configure_optimizers(self):
@@ -321,6 +330,28 @@ def test_a_joint_spans_the_step_in_training_and_validation(ranks, processes, row
     expected = stock_towers()
     for found in on(ranks, processes, towers, rows):
         assert_same(found, expected)
+
+
+class OwnValidation(Towers):
+    def __init__(self):
+        super().__init__()
+        self.rows = tm.SumMetric()
+
+    def validation_step(self, batch):
+        self.rows.update(len(batch[0]))
+        self.log("rows", self.rows)
+        StockTowers.validation_step(self, batch)
+
+
+@pytest.mark.parametrize(("processes", "size"), [(2, 17), (3, 9)])
+def test_a_validation_step_beside_a_joint_gets_whole_groups(ranks, processes, size):
+    def run():
+        module = OwnValidation()
+        strategy = {"batch_size": STEP, "loss": ss.Joint(module.encode, module.combine)}
+        return make_trainer(strategy).validate(module, pairs(size, 2), verbose=False)
+
+    expected = stock_trainer().validate(OwnValidation(), pairs(size, STEP), verbose=False)
+    assert_close(ranks(processes, run), [expected] * processes, 1e-6)
 
 
 def test_a_joint_with_dropout_resumes_on_another_layout(ranks, tmp_path):

@@ -1,6 +1,6 @@
 """What a micro-batch's mean loss divides by."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +26,8 @@ class Counter:
         self._notify = notify
         self.verify = CountCheck(accept)
         self._searched = 0
+        self.differs_from_terms = False
+        """Whether a training loss has counted other things than samples, with no `count`."""
 
     def __call__(self, batch: Any, rows: int) -> Counted:
         return rows if self._count is None else counted(self._count, batch)
@@ -35,6 +37,10 @@ class Counter:
         if self._count is None and self._searched < _BATCHES_SEARCHED:
             self._searched += 1
             map_leaves(batch, self._look_for_masks)
+
+    def note_denominators(self, counts: Iterable[float], rows: int) -> None:
+        """Those of a whole step of `rows` samples."""
+        self.differs_from_terms |= not self.is_given and any(count % rows for count in counts)
 
     def _look_for_masks(self, leaf: Any) -> Any:
         is_labels = isinstance(leaf, Tensor) and not leaf.is_floating_point() and leaf.itemsize > 1

@@ -8,8 +8,9 @@ from typing import Any
 
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, raised_on_all_ranks
+from samestep.lightning.entries import reduced
 from samestep.lightning.loaders import Notify
-from samestep.lightning.logs import Tally, reduced
+from samestep.lightning.logs import Tally
 from samestep.lightning.metrics import can_go_on_merged, load_merged, state_to_send
 
 

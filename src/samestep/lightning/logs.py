@@ -2,9 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from samestep.devices.transfers import kept, numbers_of
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.lightning import compat, log_warnings
+from samestep.lightning.entries import NOT_SENT, Entry, How, from_its_mean, from_the_loss, reduced
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logged_terms import Beside, Losses, value_and_weight
 from samestep.lightning.metrics import (
@@ -27,7 +28,7 @@ from samestep.lightning.metrics import (
 )
 from samestep.losses.balance import WithBalance
 from samestep.losses.terms import Mean, Term
-from samestep.losses.totals import TermRecorder, Totals, exact_sum
+from samestep.losses.totals import TermRecorder, Totals
 
 _REDUCTIONS: dict[Any, str] = {"avg": "mean", sum: "sum", min: "min", max: "max"}
 for _name in ("mean", "sum", "min", "max"):
@@ -36,59 +37,6 @@ for _name in ("mean", "sum", "min", "max"):
 # The values are equal on all ranks already. Together these skip Lightning's sync and its warning.
 _NO_SYNC = {"sync_dist": True, "rank_zero_only": True}
 _RETURNED, _MEAN_METRIC = " the returned loss", " the MeanMetric "
-
-
-class How(NamedTuple):
-    """The arguments of `self.log` that are passed on."""
-
-    prog_bar: bool
-    logger: bool | None
-    on_step: bool
-    on_epoch: bool
-    reduce_fx: str
-    add_dataloader_idx: bool
-
-
-_NOT_SENT = How(False, False, False, False, "mean", True)
-
-
-@dataclass
-class Entry:
-    """What was logged under one name."""
-
-    how: How
-    metric: str | None = None
-    key: Any = None
-    """The value's place in what the metric returns, if that is a dict."""
-    is_object: bool = False
-    """Whether the metric itself was logged, rather than what it returned."""
-    doubt: str | None = None
-    """Why the mean may not be what the user meant."""
-    is_running: bool = False
-    """Whether it is what a metric's `compute` gave."""
-    values: list[Any] = field(default_factory=list)
-    weights: list[Any] = field(default_factory=list)
-    rows: set[int] = field(default_factory=set)
-    """The sizes of the micro-batches that were weighted by a `batch_size`."""
-    states: list[Any] = field(default_factory=list)
-    """One for each rank that fed its copy of the metric; filled in when it is sent."""
-    is_term: bool = False
-    beside: list[Beside] = field(default_factory=list)
-    """For each value, its micro-batch's loss, if that is a term."""
-    is_unweighted: bool = False
-    """Whether neither a `batch_size` nor a `count` says what it is a mean over."""
-
-    def take(self, name: str, other: "Entry") -> None:
-        """Add another rank's."""
-        if other.is_term != self.is_term:
-            raise raised_on_all_ranks(InputError(log_warnings.about_mixture(name)))
-        self.values += other.values
-        self.weights += other.weights
-        self.rows |= other.rows
-        self.states += other.states
-        self.beside += other.beside
-        self.is_unweighted |= other.is_unweighted
-        self.doubt = self.doubt or other.doubt
 
 
 class _Batch(NamedTuple):
@@ -100,19 +48,6 @@ class _Batch(NamedTuple):
     logged: list[tuple[str, bool | float, Any]]
     """Each name; whether its value is the loss, or the number that may be; and its `batch_size`."""
     mean_metrics: list[str]
-
-
-def reduced(how: str, values: list[float], weights: list[float]) -> tuple[float, float]:
-    """The value of all the parts together, and its weight."""
-    weight = exact_sum(weights)
-    if how == "mean":
-        if values and values[0] and all(value == values[0] for value in values):
-            return values[0], weight  # Such as a rate or "step", which rounding would spoil.
-        total = exact_sum(value * own for value, own in zip(values, weights, strict=True) if own)
-        return total / weight if weight else math.nan, weight
-    if any(map(math.isnan, values)):
-        return math.nan, weight
-    return exact_sum(values) if how == "sum" else (max if how == "max" else min)(values), weight
 
 
 class Tally:
@@ -145,6 +80,10 @@ class Tally:
         """The names whose weights were seen to differ."""
         self._alone = False
         self.is_muted = False
+        self._muted_metrics: list[Callable[[], None]] = []
+        """The calls that would have logged an evaluation's metric objects."""
+        self.doubts_losses = False
+        """Whether a plain number that is called a loss is likely a mean over other than samples."""
         self.may_sync = comm.size == 1
         """Whether every rank has a batch beside the running one."""
 
@@ -178,7 +117,13 @@ class Tally:
         self.end_batch(rows, rows, None)
         for metric, states in own:
             put_back(metric, states)
+        self.unmute()
+
+    def unmute(self) -> None:
+        """Lightning reduces an evaluation's metric objects, so every rank must have logged them."""
         self.is_muted = False
+        while self._muted_metrics:
+            self._muted_metrics.pop(0)()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(
@@ -198,7 +143,8 @@ class Tally:
         metric_attribute: str | None = None,
         rank_zero_only: bool = False,
     ) -> None:
-        if self.is_muted:
+        is_lightnings = isinstance(value, Metric) and not self._training
+        if self.is_muted and not is_lightnings:
             return
         reduction = _REDUCTIONS.get(reduce_fx.lower() if isinstance(reduce_fx, str) else reduce_fx)
         if reduction is None or enable_graph or sync_dist_group is not None:
@@ -221,7 +167,13 @@ class Tally:
         origin = self.metrics.origin(value) if reduction == "mean" or not is_number else None
         if not is_number and (origin is None or isinstance(value, Tensor) or not self._training):
             # Lightning reduces a metric over an evaluation exactly, and refuses anything else.
-            self._log(name, value, **how._asdict(), metric_attribute=metric_attribute)
+            log = partial(
+                self._log, name, value, **how._asdict(), metric_attribute=metric_attribute
+            )
+            if self.is_muted:
+                self._muted_metrics.append(log)
+            else:
+                log()
             return
         if not self._training and (on_step or not on_epoch):
             # An evaluation has no steps; these are values of this rank's batches, as in Lightning.
@@ -286,11 +238,15 @@ class Tally:
 
     def end_batch(self, count: Any, rows: int, loss: Any) -> None:
         """Note what weighs the values that this micro-batch logged."""
+        term = next(iter(self._own_terms.values()), None) if loss is None else loss
         self._own_terms = {}
-        if isinstance(loss, Term) and not self.is_muted:
-            self._note_terms(loss, rows)
+        if isinstance(term, Term) and not self.is_muted:
+            self._note_terms(term, rows)
+        elif self.doubts_losses:
+            for name, _, batch_size in self._pending:
+                self._entries[name].is_unweighted |= batch_size is None and "loss" in name.lower()
         if isinstance(loss, Tensor) and any(log_warnings.about_kind(n) for n, *_ in self._pending):
-            self._record(_RETURNED, loss, None, _NOT_SENT, None)
+            self._record(_RETURNED, loss, None, NOT_SENT, None)
         has_loss = isinstance(loss, Tensor) and loss.numel() == 1
         logged = [(n, has_loss and _likeness(v, loss), kept(size)) for n, v, size in self._pending]
         needs_loss = any(isinstance(likeness, float) for _, likeness, _ in logged)
@@ -308,7 +264,7 @@ class Tally:
             self._entries[name].beside.append(beside)
             self._entries[name].is_unweighted |= batch_size is None and not self._has_count
         for name in unweighted:
-            self._entry(f"{_MEAN_METRIC}{name}", Entry(_NOT_SENT)).beside.append(beside)
+            self._entry(f"{_MEAN_METRIC}{name}", Entry(NOT_SENT)).beside.append(beside)
 
     def _weigh(self, entries: dict[str, Entry]) -> None:
         """Turn all values and weights into numbers, by one read."""
@@ -372,10 +328,10 @@ class Tally:
                     problem = log_warnings.about_mean_metric(name.removeprefix(_MEAN_METRIC))
                     raise raised_on_all_ranks(InputError(problem))
                 continue
-            if exact := _from_the_loss(name, entry):
+            if exact := from_the_loss(name, entry):
                 yield name, entry, *exact
                 continue
-            if log_warnings.about_kind(name) and (exact := _from_its_mean(entry, means)):
+            if log_warnings.about_kind(name) and (exact := from_its_mean(entry, means)):
                 yield name, entry, *exact
                 continue
             self._voice_doubts(name, entry)
@@ -432,35 +388,6 @@ class Tally:
         metric = self.metrics.named[entry.metric]
         compat.set_step_value(metric, step_value)
         self._log(name, metric, **entry.how._asdict(), metric_attribute=entry.metric)
-
-
-def _from_the_loss(name: str, entry: Entry) -> tuple[float, float] | None:
-    """The value and weight of a number that was logged beside a loss of terms, if it is of that."""
-    is_mean = entry.how.reduce_fx == "mean" and not entry.metric
-    if not is_mean or len(entry.beside) != len(entry.values) or len(set(entry.values)) < 2:
-        return None
-    losses = Losses(entry.beside)
-    if (value := losses.value_of(entry.values, scales=entry.is_unweighted)) is not None:
-        return value, exact_sum(entry.weights)
-    if entry.is_unweighted and not losses.count_samples:
-        raise raised_on_all_ranks(InputError(log_warnings.about_no_weight(name)))
-    return None
-
-
-def _from_its_mean(entry: Entry, others: Iterable[Entry]) -> tuple[float, float] | None:
-    """The value and weight of a perplexity or a root, if its mean is logged or returned."""
-    if len(set(entry.values)) < 2 or entry.metric or entry.how.reduce_fx != "mean":
-        return None
-    values = torch.tensor(entry.values, dtype=torch.float64)
-    for other in others:
-        if other is entry or other.metric or len(other.values) != len(values):
-            continue
-        means = torch.tensor(other.values, dtype=torch.float64)
-        for function in (torch.exp, torch.sqrt):
-            if function(means).allclose(values, rtol=1e-5, atol=0, equal_nan=True):
-                mean, weight = reduced("mean", other.values, other.weights)
-                return function(means.new_tensor(mean)).item(), weight
-    return None
 
 
 def _likeness(value: Any, loss: Tensor) -> bool | float:

@@ -1,14 +1,12 @@
 """Turns `training_step`, or another function of a batch, into a loss for the engine."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
 from samestep.errors import InputError
 from samestep.integrations.steps import AdaptedEngine
-from samestep.lightning import compat
 from samestep.lightning.counting import Counter, loss_of
 from samestep.lightning.logs import Tally
 from samestep.lightning.steps import LightningStepInput
@@ -22,20 +20,6 @@ def users_function(loss: Loss) -> Any:
     function = functions_of(loss)[0] if isinstance(loss, Joint) else loss
     function = getattr(function, "func", function)
     return getattr(function, "forward", function)
-
-
-def stand_in(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-    """Never called: the strategy runs its `loss` in the place of this step."""
-
-
-def supply_steps(module: Any, undo: ExitStack) -> None:
-    """Lightning runs a loop only for a module that has its step."""
-    trainer = module.trainer
-    is_overridden = compat.module_of(trainer, "utilities.model_helpers").is_overridden
-    validates = trainer.state.fn != "fit" or compat.has_validation_data(trainer)
-    for name in ("training_step", "test_step", *["validation_step"] * validates):
-        if not is_overridden(name, module):
-            compat.replace(module, name, stand_in, undo)
 
 
 class StepLoss:

@@ -24,7 +24,6 @@ from samestep.lightning.checkpoints import Checkpoints
 from samestep.lightning.clock import count_validation_in_steps, exact_steps
 from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import Options
-from samestep.lightning.losses import supply_steps
 from samestep.lightning.manual import Manual
 from samestep.lightning.ranks import Ranks
 from samestep.lightning.refusals import (
@@ -36,6 +35,7 @@ from samestep.lightning.refusals import (
 from samestep.lightning.resume import EarlyStops, keep_best_scores
 from samestep.lightning.signals import Signals, end
 from samestep.lightning.steps import StepLoader
+from samestep.lightning.supplied import supply_steps
 from samestep.lightning.validation import Evaluations
 from samestep.losses.terms import Loss, require_loss
 from samestep.rng.generators import preserved
@@ -163,10 +163,10 @@ class SameStep(Ranks):
         super().setup_environment()
         trainer = self._trainer
         count = self._counter = Counter(self._count, self._settings.accept, self._notify)
+        shared = self._comm, count, self._options, self._history, self._notify
         self._evaluations = Evaluations(
-            self.lightning_module, self._comm, count, self._options, self._history, self._notify
+            self.lightning_module, *shared, self._loss, self._settings.accept
         )
-        self._evaluations.loss = self._loss
         compat.replace_sigterm_handler(trainer, partial(end, trainer), self._undo)
         if trainer.state.fn == "predict":
             return
@@ -329,7 +329,7 @@ class SameStep(Ranks):
         return self._evaluate(super().test_step, self._trainer.num_test_batches, *args)
 
     def _evaluate(self, run: Any, lengths: list[Any], *args: Any) -> Any:
-        self._is_in_odd_batch = not all(is_shared for *_, is_shared in self._evaluations.fetched)
+        self._is_in_odd_batch = not all(each.is_on_all_ranks for each in self._evaluations.fetched)
         try:
             return self._evaluations.step(run, lengths, *args)
         finally:

@@ -75,6 +75,9 @@ class Training:
                 )
         finally:
             self.is_in_pass = False
+        self._count.note_denominators(
+            gradient.totals.terms["loss"].denominators.values(), step.rows
+        )
         self._epoch.log_step(step.label, step.rows)
         # Lightning would weigh what is logged later by the rows of the first micro-batch.
         compat.weigh_later_logs(self._trainer, step.rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
     from samestep.lightning.validation import Evaluations
 
 
+class Fetched(NamedTuple):
+    place: int
+    indices: list[int]
+    is_on_all_ranks: bool
+    """Whether every rank has a batch at this place."""
+    is_filler: bool
+    """Whether it repeats another rank's, since Lightning needs a batch on each."""
+
+
 class EvaluationLoader(StandIn):
     """This rank's part of a loader's batches, with no padding."""
 
@@ -28,7 +37,11 @@ class EvaluationLoader(StandIn):
         super().__init__(loader)
         source, comm = LoaderSource(loader, "evaluation"), evaluations.comm
         batches = evaluations.limited(_all_batches(loader, source.size, evaluations))
-        batches = _evened(batches, comm.size)
+        groups = evaluations.grouped(batches)
+        batches = groups or _evened(batches, comm.size)
+        self._is_filler = comm.rank >= len(batches)
+        if groups:
+            batches = batches + batches[-1:] * (comm.size - len(batches))
         if len(batches) < comm.size:
             problem = f"An evaluation loader has {len(batches)} sample(s) for {comm.size} ranks"
             raise raised_on_all_ranks(
@@ -63,8 +76,10 @@ class EvaluationLoader(StandIn):
             self._is_midway = place + 1 < len(self)
             if not (self._is_midway or loader.persistent_workers):
                 self.close()
-            evaluations.fetched.append((place, len(indices), place < self._shared))
-            evaluations.ends_early, evaluations.indices = self._ends_early, indices
+            evaluations.fetched.append(
+                Fetched(place, indices, place < self._shared, self._is_filler)
+            )
+            evaluations.ends_early = self._ends_early
             evaluations.draws = seed_evaluation(
                 evaluations.seed, np.array(indices), keys_by_sample=evaluations.keys_by_sample
             )
