@@ -67,6 +67,21 @@ def test_the_installed_lightning_is_accepted(package):
         assert reasons.PATIENCE_EXHAUSTED.value == compat.OUT_OF_PATIENCE
 
 
+def test_a_closure_of_ones_own_may_replace_the_gradient(package):
+    module, fit = program(package)
+
+    def optimizer_step(epoch, batch_idx, optimizer, closure):
+        def doubled():
+            closure()
+            module.weight.grad = 2 * module.weight.grad
+
+        optimizer.step(doubled)
+
+    module.optimizer_step = optimizer_step
+    fit()
+    assert module.weight.item() == pytest.approx(1 - 0.3 - 1.1)
+
+
 def find(package, path):
     home, _, name = path.partition(":")
     return getattr(import_module(f"{package.__name__}.{home}"), name)

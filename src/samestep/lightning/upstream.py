@@ -5,6 +5,7 @@ A hook that is renamed leaves our override uncalled, and a fit would go on with 
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import attrgetter
 from types import CodeType, ModuleType
@@ -131,10 +132,10 @@ def _names_in(module: ModuleType) -> set[Any]:
     """The attributes, variables and strings that a module's functions and methods mention."""
     own = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
     own += [member for each in own if isinstance(each, type) for member in vars(each).values()]
-    functions = (getattr(each, "fget", None) or getattr(each, "__func__", each) for each in own)
+    functions = (each.fget if isinstance(each, property) else each for each in own)
     return {
         name
-        for function in filter(inspect.isfunction, functions)
+        for function in functions
         for code in _codes(function)
         for name in (*code.co_names, *code.co_varnames, *code.co_consts)
         if isinstance(name, str)
@@ -143,11 +144,14 @@ def _names_in(module: ModuleType) -> set[Any]:
 
 def _codes(function: Any) -> Iterator[CodeType]:
     """Its own, those nested in it, and those of the functions that it decorates."""
-    functions, seen = [function], set()
+    functions, seen = [function, getattr(function, "__wrapped__", None)], set()
     while functions:
         if inspect.isfunction(each := functions.pop()) and each not in seen:
             seen.add(each)
-            functions += inspect.getclosurevars(each).nonlocals.values() if each.__closure__ else ()
+            functions.append(inspect.unwrap(each))
+            for cell in each.__closure__ or ():
+                with suppress(ValueError):  # It has no value yet.
+                    functions.append(cell.cell_contents)
             codes = [each.__code__]
             while codes:
                 yield (code := codes.pop())
@@ -188,6 +192,8 @@ class CallOrder:
         witness, self._witness = self._witness, None
         if self._is_due:
             raise _unsupported(self._trainer, "it passes over the strategy's `backward`")
-        if witness and witness[0].grad is not witness[1]:
+        # A closure of the user's own, around Lightning's, may change the gradients.
+        is_lightnings = type(closure).__module__.startswith(compat.package_of(self._trainer))
+        if is_lightnings and witness and witness[0].grad is not witness[1]:
             raise _unsupported(self._trainer, "it clears the gradients after `backward`")
         return loss
