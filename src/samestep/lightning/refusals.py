@@ -23,6 +23,14 @@ def refuse_accumulation(trainer: Any) -> None:
         )
 
 
+def refuse_other_optimization(trainer: Any, *, is_manual: bool) -> None:
+    if trainer.lightning_module.automatic_optimization == is_manual:
+        raise InputError(
+            "`automatic_optimization` was changed after the fit began, and Lightning then counts "
+            "its steps anew. Set it in the module's `__init__`."
+        )
+
+
 def check_fit(trainer: Any, notify: Notify) -> None:
     module = trainer.lightning_module
     refuse_accumulation(trainer)
@@ -37,12 +45,6 @@ def check_fit(trainer: Any, notify: Notify) -> None:
         raise InputError(
             "StochasticWeightAveraging refreshes BatchNorm in a last epoch that makes no steps, "
             "which a plan cannot hold. Use the `WeightAveraging` callback."
-        )
-    if not module.automatic_optimization:
-        raise InputError(
-            "Manual optimization is not supported: `training_step` runs once for each micro-batch, "
-            "so it would update on each. Use automatic optimization, or `samestep.Run`, which "
-            "takes several optimizers."
         )
     plugin = trainer.precision_plugin
     if is_users(module.backward) or plugin.backward.__qualname__ != "Precision.backward":

@@ -17,7 +17,7 @@ from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.engine.layout import make_feed, make_layout
 from samestep.errors import InputError, raised_on_all_ranks
-from samestep.lightning import compat
+from samestep.lightning import compat, upstream
 from samestep.lightning.clock import Clock
 from samestep.lightning.loaders import (
     LoaderSource,
@@ -31,15 +31,22 @@ from samestep.lightning.loaders import (
 from samestep.lightning.refusals import is_users, refuse_accumulation
 from samestep.modules.wrappers import Modules
 from samestep.noise import kernels
+from samestep.noise.draws import Draws
 from samestep.noise.rules import Rules
-from samestep.rng.generators import RandomState
+from samestep.rng.generators import RandomState, seed_host
 
 
 class LightningStepInput(PlannedStep):
     """This rank's micro-batches of a step. Lightning itself brings the first to the device."""
 
-    def __init__(self, feed: Feed, number: int, trainer: Any, place: int) -> None:
+    def __init__(
+        self, feed: Feed, number: int, trainer: Any, place: int, *, copies: bool = False
+    ) -> None:
+        """With `copies`, a further pass need not load the batches anew."""
         super().__init__(feed, number, 0, f"step {trainer.global_step + 1}")
+        self._copies = copies
+        self.visits = 0
+        """How often the micro-batches were run."""
         self.rows = len(feed.step(number).samples.indices)
         self.starts_epoch = place == 0
         self.call = MicroBatch(0, None)
@@ -65,6 +72,8 @@ class LightningStepInput(PlannedStep):
         feed = self.feed
         if self.calls:
             call, batch = self.calls[index], feed.batch(self.number, index)
+            if self._copies:
+                batch = to_device(batch, torch.device("cpu"))
         else:
             # Lightning's hooks need a batch on this rank too. It is not trained on.
             cut = feed.step(self.number)
@@ -108,19 +117,35 @@ class LightningStepInput(PlannedStep):
         if self._generators is not None:
             self._generators.restore()  # The other micro-batches follow no such hook.
 
+    def set_first_aside(self) -> None:
+        """Its noise goes on from the generators' state, which other code is about to change."""
+        self._passes += 1
+
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
-        if self._passes:
-            # The module may have changed its batches. Loading anew is rare; copying would not be.
+        if self._passes and not self._copies:
+            # The module may have changed its batches. Most runs seldom get here, and never copy.
+            self._copies = True
             self.feed.close()
             self.feed.release(self.feed.plan.steps)
-        self._passes += 1
+        self._passes, self.visits = self._passes + 1, self.visits + 1
         self.before_pass()
         for index, call in enumerate(self.calls):
             self.call = call
             if index == 0 and self._passes == 1:
                 yield call, self._first
             else:
-                yield call, compat.transferred(self._trainer, self.on_host(index))
+                yield call, self._transferred(index)
+
+    def _transferred(self, index: int) -> Any:
+        """In Lightning all updates of a step see one batch, so the hooks draw as for the first."""
+        update, self.update = self.update, 0
+        try:
+            batch = compat.transferred(self._trainer, self.on_host(index))
+        finally:
+            self.update = update
+        if update:
+            self.seed_model(self.call)
+        return batch
 
     def keep_groups_apart(self) -> None:
         super().keep_groups_apart()
@@ -128,7 +153,14 @@ class LightningStepInput(PlannedStep):
 
     def on_device(self, batch: Any, rows: int) -> Any:
         self.call = MicroBatch(0, np.arange(rows), is_filler=True)
-        return compat.transferred(self._trainer, to_device(batch, torch.device("cpu")))
+        batch, trial = to_device(batch, torch.device("cpu")), Draws.current()
+        if not (self.update and trial):
+            return compat.transferred(self._trainer, batch)
+        # The hooks' draws belong to the first update, which has found their rules.
+        with Draws(self.feed.source.rules, trial.rows._replace(update=0)):
+            batch = compat.transferred(self._trainer, batch)
+        seed_host(trial.step_key)
+        return batch
 
     @contextmanager
     def auditing(self) -> Iterator[None]:
@@ -216,8 +248,12 @@ class StepLoader(StandIn):
             if place == 0 or not follows:
                 clock.enter_epoch(place)
             feed.release(number - 1)
-            self.step = LightningStepInput(feed, number, self._trainer, place)
+            is_manual = not self._trainer.lightning_module.automatic_optimization
+            repeats = is_manual or (self.step is not None and self.step.visits > 1)
+            self.step = LightningStepInput(feed, number, self._trainer, place, copies=repeats)
+            done = self._trainer.global_step
             yield self.step.on_host(0)
+            upstream.require_one_step(self._trainer, done)
 
     def close(self) -> None:
         self.feed.close()

@@ -1,34 +1,32 @@
-"""Validation and test loaders that give each sample to one rank, once."""
+"""Runs validation and test steps, and reduces what they log and return."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import cycle
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from samestep.data.history import History
-from samestep.data.prefetch import Prefetcher, Workers
-from samestep.data.source import Request, evaluation_request, seed_evaluation
-from samestep.devices.accelerator import has_streams
 from samestep.distributed.communicator import Communicator
-from samestep.errors import InputError, raised_on_all_ranks
+from samestep.engine.experts import Experts
+from samestep.engine.findings import COUPLED
+from samestep.errors import InputError
 from samestep.integrations.counts import as_number
-from samestep.integrations.plans import is_shuffled
 from samestep.lightning import compat
-from samestep.lightning.counting import Counter, loss_of
+from samestep.lightning.counting import Counter
 from samestep.lightning.loaders import (
-    LoaderSource,
     Notify,
     Options,
-    StandIn,
-    has_own_batches,
 )
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
+from samestep.lightning.supplied import SuppliedStep, stand_in
+from samestep.lightning.validation_loaders import EvaluationLoader, Fetched
+from samestep.losses.balance import WithBalance
+from samestep.losses.terms import Collect, Joint, Loss, Mean, Term
 from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules
 from samestep.noise.draws import Draws
@@ -45,19 +43,26 @@ class Evaluations:
         options: Options,
         history: History,
         notify: Notify,
+        loss: Loss | None,
+        accept: Collection[str],
     ) -> None:
         self._count = count
         self.comm = comm
         self.seed = options.run_seed
         self.notify = notify
-        self.fetched: list[tuple[int, int, bool]] = []
-        """Of each batch loaded since the last step: its place, rows, and if all ranks have one."""
+        self.fetched: list[Fetched] = []
+        """The batches that were loaded since the last step."""
         self.ends_early = False
         """Whether the latest batch's loader gives other ranks one more than this one."""
         self.between_batches: Callable[[], None] = lambda: None
         self.loaders: WeakSet[EvaluationLoader] = WeakSet()
         self.draws: Draws | None = None
         """Those of the latest batch."""
+        self._loss = loss
+        self._keeps_groups = COUPLED not in accept
+        self._supplied: SuppliedStep | None = None
+        self._prefix = ""
+        self._experts, self._has_experts = Experts(is_accepted=True), False
         self._history = history
         self._module = module
         self._tally: Tally | None = None
@@ -104,6 +109,20 @@ class Evaluations:
         kept = set(indices[:wanted])
         return [own for batch in batches if (own := [index for index in batch if index in kept])]
 
+    def grouped(self, batches: list[list[int]]) -> list[list[int]] | None:
+        """Groups of a step's size, for a module's own step that may compute a `Joint`'s loss."""
+        if not isinstance(self._loss, Joint) or self._is_supplied or not self._keeps_groups:
+            return None
+        indices = sorted(index for batch in batches for index in batch)
+        size = self._options.step_samples
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+    @property
+    def _is_supplied(self) -> bool:
+        """Whether the strategy's `loss` takes the place of the step."""
+        name = "test_step" if self._module.trainer.testing else "validation_step"
+        return getattr(self._module, name) is stand_in
+
     def step(self, run: Callable[..., Any], lengths: list[Any], batch: Any, *args: Any) -> Any:
         """`lengths` holds how many batches this rank takes from each loader."""
         if len(self.fetched) != 1:
@@ -111,125 +130,76 @@ class Evaluations:
                 "Several evaluation loaders are combined into one batch, which would repeat or "
                 'drop samples. Pass a list of loaders, or a CombinedLoader in "sequential" mode.'
             )
-        place, rows, is_on_all_ranks = self.fetched.pop()
-        if is_on_all_ranks:
+        fetched = self.fetched.pop()
+        if fetched.is_on_all_ranks:
             self.between_batches()
-        if self._tally is None or place == 0:
-            self._tally = Tally(self._module, self.comm, self.notify, training=False)
-        tally, weight = self._tally, as_number(self._count(batch, rows))
-        tally.metrics.count, tally.may_sync = weight, is_on_all_ranks
-        with tally.listening():
-            with self.draws or nullcontext():
-                output = run(batch, *args)
-            # With no `count`, a `batch_size` is all that says what this loss is a mean of.
-            tally.end_batch(weight, rows, loss_of(output) if self._count.is_given else None)
-        if place + 1 == lengths[args[-1] if len(lengths) > 1 else 0]:
-            if self.ends_early and (modules := Modules([self._module])).sharded:
+        if self._tally is None or fetched.place == 0:
+            self._tally = self._begin_loader()
+        tally, output = self._tally, None
+        run = self._supplied.run if self._supplied else run
+        tally.may_sync = fetched.is_on_all_ranks
+        if fetched.is_filler:
+            self._run_without_trace(tally, run, batch, *args)
+        else:
+            with tally.listening():
+                output = self._run(tally, fetched.indices, run, batch, *args)
+        if fetched.place + 1 == lengths[args[-1] if len(lengths) > 1 else 0]:
+            if self.ends_early and Modules([self._module]).sharded:
                 # Other ranks have one more batch, for which they gather this rank's shards.
-                tally.is_muted = True
-                with Snapshot(modules, thorough=True).undoing(), tally.listening():
-                    run(batch, *args)
-            for name, entry, value, _ in tally.gather("the end of an evaluation loader"):
-                how = entry.how._replace(on_step=False)
-                if entry.how.on_step:
-                    tally.send(f"{name}_epoch", how, float(value), 1)
-                    how = how._replace(logger=False, prog_bar=False)  # For `monitor` alone.
-                tally.send(name, how, float(value), 1)
+                self._run_without_trace(tally, run, batch, *args)
+            self._end_loader(tally)
         return output
 
+    def _begin_loader(self) -> Tally:
+        module, count = self._module, self._count
+        tally = Tally(module, self.comm, self.notify, training=False, has_count=count.is_given)
+        tally.doubts_losses = count.differs_from_terms
+        self._prefix = "test_" if module.trainer.testing else "val_"
+        self._has_experts = self._experts.are_in(Modules([module]))
+        self._supplied = None
+        if self._loss is not None and self._is_supplied:
+            self._supplied = SuppliedStep(self._loss, module.trainer, self.comm, self._options)
+        return tally
 
-class EvaluationLoader(StandIn):
-    """This rank's part of a loader's batches, with no padding."""
-
-    def __init__(self, loader: Any, evaluations: Evaluations) -> None:
-        super().__init__(loader)
-        source, comm = LoaderSource(loader, "evaluation"), evaluations.comm
-        batches = evaluations.limited(_all_batches(loader, source.size, evaluations))
-        batches = _evened(batches, comm.size)
-        if len(batches) < comm.size:
-            problem = f"An evaluation loader has {len(batches)} sample(s) for {comm.size} ranks"
-            raise raised_on_all_ranks(
-                InputError(f"{problem}, but Lightning needs a batch on each. Use fewer.")
+    def _run(self, tally: Tally, indices: list[int], run: Any, batch: Any, *args: Any) -> Any:
+        count = tally.metrics.count = as_number(self._count(batch, len(indices)))
+        experts = self._experts.balancing(lambda: False) if self._has_experts else nullcontext()
+        with self.draws or nullcontext(), experts:
+            output = run(batch, *args)
+        if self._supplied and isinstance(self._loss, Joint):
+            self._supplied.keep(output, indices)
+            tally.end_batch(count, len(indices), None)
+            return None
+        named = dict(output) if isinstance(output, Mapping) else {"loss": output}
+        if any(isinstance(each, Collect | Joint) for each in named.values()) and not self._supplied:
+            raise InputError(
+                "An evaluation step returned a `Collect` or a `Joint`, but Lightning has no place "
+                "for its result. Keep rows yourself and call `self.all_gather` when the epoch "
+                "ends. The strategy evaluates its own `loss` if the module has no such step."
             )
-        evaluations.loaders.add(self)
-        self._evaluations = evaluations
-        self._batches = batches[comm.rank :: comm.size]
-        self._shared = len(batches) // comm.size
-        """How many batches every rank has."""
-        self._ends_early = len(self._batches) * comm.size < len(batches)
-        self._source = source
-        self._stream: Prefetcher | None = None
-        self._is_midway = False
+        loss = named.get("loss")
+        if not isinstance(loss, Term) and not tally.has_terms:
+            self._count.note_plain_loss(batch)
+        if isinstance(loss, WithBalance if self._supplied is None else Tensor):
+            loss = Mean.from_mean(loss, count)
+        tally.log_returned(named | {"loss": loss} if self._supplied else named, self._prefix)
+        # With no `count`, a `batch_size` is all that says what a plain loss is a mean of.
+        is_known = self._count.is_given or isinstance(loss, Term)
+        tally.end_batch(count, len(indices), loss if is_known else None)
+        return output
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    def _run_without_trace(self, tally: Tally, run: Any, *args: Any) -> None:
+        tally.is_muted = True
+        with Snapshot(Modules([self._module]), thorough=True).undoing(), tally.listening():
+            run(*args)
+        tally.unmute()
 
-    def __iter__(self) -> Iterator[Any]:
-        evaluations, loader = self._evaluations, self._loader
-        if self._is_midway:
-            self.close()
-        if self._stream is None:
-            order = cycle(self._batches) if loader.persistent_workers else self._batches
-            requests = ((None, self._request(indices)) for indices in order)
-            pin = loader.pin_memory and has_streams(evaluations.device)
-            self._stream = Prefetcher(self._source, requests, Workers.of(loader), pin)
-        stream = self._stream
-        for place, indices in enumerate(self._batches):
-            self._is_midway = True
-            _, batch = next(stream)
-            self._is_midway = place + 1 < len(self)
-            if not (self._is_midway or loader.persistent_workers):
-                self.close()
-            evaluations.fetched.append((place, len(indices), place < self._shared))
-            evaluations.ends_early = self._ends_early
-            evaluations.draws = seed_evaluation(
-                evaluations.seed, np.array(indices), keys_by_sample=evaluations.keys_by_sample
-            )
-            yield batch
-
-    def close(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
-        self._stream = None
-
-    def _request(self, batch: list[int]) -> Request:
-        own, indices = self._evaluations, np.array(batch, np.int64)
-        return evaluation_request(own.seed, indices, keys_by_sample=own.keys_by_sample)
-
-
-def _all_batches(loader: Any, size: int, evaluations: Evaluations) -> list[list[int]]:
-    """The batches of the whole evaluation, the same on every rank."""
-    comm, sampler = evaluations.comm, loader.batch_sampler
-    if len(set(comm.exchange("an evaluation loader", size))) > 1:
-        problem = "The ranks have evaluation datasets of different sizes."
-        raise raised_on_all_ranks(
-            InputError(f"{problem} Pass the whole one on each; samestep shares it out.")
-        )
-    if not has_own_batches(loader):
-        order = sampler.sampler if is_shuffled(sampler, size) is None else range(size)
-        if sampler.drop_last:
-            evaluations.notify(
-                "An evaluation loader has `drop_last=True`, which would leave out other samples "
-                "for each batch size. All samples are evaluated; remove it to silence this."
-            )
-        sampler = type(sampler)(order, sampler.batch_size, drop_last=False)
-    own = [list(map(int, batch)) for batch in sampler]
-    # A sampler may give every rank the whole dataset, or a padded shard of it.
-    batches: list[list[int]] = []
-    seen: set[int] = set()
-    for theirs in comm.exchange("an evaluation loader's batches", own):
-        new = [[index for index in batch if index not in seen] for batch in theirs]
-        batches += filter(None, new)
-        seen.update(index for batch in new for index in batch)
-    return batches
-
-
-def _evened(batches: list[list[int]], ranks: int) -> list[list[int]]:
-    """Halve the largest batches until all ranks get equally many, if that can be done."""
-    batches = list(batches)
-    while len(batches) % ranks:
-        place = max(range(len(batches)), key=lambda at: (len(batches[at]), at))
-        if not (half := len(batches[place]) // 2):
-            break
-        batches[place : place + 1] = batches[place][:half], batches[place][half:]
-    return batches
+    def _end_loader(self, tally: Tally) -> None:
+        if self._supplied:
+            self._supplied.combine(tally, f"{self._prefix}loss")
+        for name, entry, value, _ in tally.gather("the end of an evaluation loader"):
+            how = entry.how._replace(on_step=False)
+            if entry.how.on_step:
+                tally.send(f"{name}_epoch", how, float(value), 1)
+                how = how._replace(logger=False, prog_bar=False)  # For `monitor` alone.
+            tally.send(name, how, float(value), 1)
