@@ -22,7 +22,7 @@ _RULES = (SUM, "mean by count", "mean by sample", "max", "min")
 _FIT, _FIT_IN_LOW_PRECISION = 1e-3, 0.05
 # A value that is near 0 may be nothing but the rounding of larger ones.
 _LEAST_SIZE = 0.01
-_ROUNDING, _MARGIN = 1e-6, 4
+_MARGIN = 4
 # One misfit may be rounding that has changed which score is the highest.
 _FIRST_TRIALS, _MOST_MISFITS, _MOST_TRIALS = 3, 2, 32
 
@@ -63,28 +63,36 @@ class Rules:
         least = self._trials + due
         for n in range(len(self._open)):
             by_size = sorted(records, key=lambda record, n=n: -_size(record.values[n]))  # type: ignore[misc]
-            for turn in range(_FIRST_TRIALS):
+            for turn in range(_MOST_TRIALS):
                 is_due = self._trials < (1 if self._may_be_sums[n] else least)
                 if self._open[n] != [ROWS] and (is_due or self._is_in_doubt(n, records)):
                     self._try(self._two_parts(by_size, turn), measure)
         for n, misfits in enumerate(self._misfits):
-            if misfits >= _MOST_MISFITS and not self._may_be_sums[n]:
+            is_unknown = misfits >= _MOST_MISFITS or self._doubt(n, records) > self._fit
+            if is_unknown and not self._may_be_sums[n]:
                 raise InputError(
-                    f"The value gathered at {records[0].lines[n]} is no sum, mean or extreme over "
-                    "the batch, so what is logged of it would depend on the layout. Gather one "
-                    "value for each sample, or a sum and its count, and compute it from those."
+                    f"The value gathered at {records[0].lines[n]} is seen to be no sum, mean or "
+                    "extreme of the batch, so what is logged of it would depend on the layout. "
+                    "Gather one value for each sample, or a sum and its count."
                 )
         return [_spread(rules[0], records, n, processes) for n, rules in enumerate(self._open)]
 
     def _is_in_doubt(self, n: int, records: list[Record]) -> bool:
         if self._trials >= _MOST_TRIALS or self._misfits[n] >= _MOST_MISFITS:
             return False
+        has_misfit = self._misfits[n] and self._trials < 2 * _FIRST_TRIALS
+        return bool(has_misfit) or self._doubt(n, records) > self._fit / 100
+
+    def _doubt(self, n: int, records: list[Record]) -> float:
+        """How far apart the rules that are still open come out."""
+        if len(self._open[n]) == 1:
+            return 0.0
         first, *others = (_combined(rule, records, n) for rule in self._open[n])
-        return bool(self._misfits[n]) or any(_gap(first, each) > _ROUNDING for each in others)
+        return max(_gap(first, each) for each in others)
 
     def _two_parts(self, records: list[Record], turn: int) -> list[Integers]:
         """Of two micro-batches, and together about as large as one."""
-        first, second = records[0], records[(1, -1, 2)[turn] % len(records)]
+        first, second = records[0], records[(1, -1, 1, 2)[turn % 4] % len(records)]
         rows = max(3, len(first.positions))
         sizes = (1 + self._trials % (rows - 1), rows - 1 - self._trials % (rows - 1))
         chosen = (np.roll(first.positions, self._trials), np.roll(second.positions, -self._trials))

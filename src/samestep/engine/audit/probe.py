@@ -193,8 +193,10 @@ class Probe:
         if len(self._row_shapes) > 1:
             raise InputError("`encode` returns rows of different shapes for different batches")
         flat = [tensor.reshape(rows, -1) for tensor in tensors if tensor.is_floating_point()]
-        # Uneven weights, since the plain sum of a normalised row has no gradient.
-        first, *rest = (Sum(t * torch.arange(t.shape[1], device=t.device).cos()) for t in flat)
+        # Uneven weights, since the plain sum of a normalised row has no gradient; and a square,
+        # since that of rows that were centred on their batch has none either.
+        weighted = (t * torch.arange(t.shape[1], device=t.device).cos() for t in flat)
+        first, *rest = (Sum(t + t.square() / 8) for t in weighted)
         return sum(rest, cast(Term, first))
 
 

@@ -60,3 +60,16 @@ def test_a_wrong_count_in_the_distance_to_a_frozen_copy_stops_the_run():
         ss.Run(ss.Plan(12, batch_size=12, steps=1), data, **options) as run,
     ):
         next(iter(run)).update(learner, loss)
+
+
+def test_an_encoder_that_centres_its_batch_stops_the_run():
+    torch.manual_seed(0)
+    model, data = nn.Linear(3, 4), torch.randn(12, 3)
+    learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.1))
+    loss = ss.Joint(lambda x: model(x - x.mean(0)), balance)
+    plan = ss.Plan(12, batch_size=12, steps=1)
+    with (
+        pytest.raises(ss.SamestepError, match="would depend on the layout"),
+        ss.Run(plan, data, state={"net": learner}, micro_batch=4) as run,
+    ):
+        next(iter(run)).update(learner, loss)
