@@ -1,6 +1,8 @@
 """Which samples form each step. The plan knows nothing of the layout and needs no torch."""
 
+import copy
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 
 from samestep import arguments
 from samestep.arguments import Integers, optional_whole_number, whole_number
+from samestep.data.arranged import ArrangedSchedule, Arrangement
 from samestep.data.order import Order
 from samestep.data.schedule import SampleSchedule, TokenSchedule
 from samestep.errors import InputError
@@ -88,6 +91,31 @@ def spec_of(plan: Plan) -> "PlanSpec":
     return plan._spec
 
 
+def arranged(plan: Plan, arrangement: Arrangement, epochs: float | None) -> Plan:
+    """The plan with its steps dealt by `arrangement`: for so many epochs, or else as many steps."""
+    plan = copy.copy(plan)
+    spec = plan._spec = copy.copy(plan._spec)
+    rules = " and ".join(dict.fromkeys(dealer.rule for dealer in arrangement.dealers))
+    if len(arrangement.dealers) > 1:
+        rules += f", of one dataset {'in turn' if arrangement.in_turns else 'at random'}"
+    for name, is_set in {
+        "`batch_tokens`": spec.batch_size is None,
+        '`tail="carry"`': spec.tail == "carry",
+        "`sampling_weights`": spec.weights is not None,
+    }.items():
+        if is_set:
+            raise InputError(f"{name} does not go with steps of {rules}. Remove one of the two.")
+    assert spec.batch_size is not None
+    spec.schedule = ArrangedSchedule(
+        arrangement, spec.batch_size, spec.seed, shuffle=spec.shuffle, drops=spec.tail == "drop"
+    )
+    if epochs is not None:
+        spec.steps = math.ceil(epochs * spec.schedule.steps_before(1))
+    data = [digest(dealer.data) or dealer.size for dealer in arrangement.dealers]
+    spec.order = f"{'' if spec.shuffle else 'unshuffled '}steps of {rules}, from {data}"
+    return plan
+
+
 class PlanSpec:
     """A plan's checked settings, as the rest of samestep reads them."""
 
@@ -123,10 +151,12 @@ class PlanSpec:
         self.epochs = optional_whole_number("epochs", epochs)
         self.tail = tail
         self.shuffle = bool(shuffle)
+        self.order: bool | str = self.shuffle
+        """What checkpoints hold as `shuffle`; an arrangement is described there."""
         self.seed = whole_number("seed", seed, least=None)
         self.weights = self._read_weights(sampling_weights)
         self.norm_group = optional_whole_number("norm_group", norm_group)
-        self.schedule = self._make_schedule()
+        self.schedule: SampleSchedule | TokenSchedule | ArrangedSchedule = self._make_schedule()
         if self.epochs is None:
             self.steps = whole_number("steps", steps)
         else:
@@ -216,7 +246,7 @@ def membership(plan: PlanSpec) -> dict[str, Any]:
         "batch_tokens": plan.batch_tokens,
         "lengths": digest(plan.lengths if plan.batch_tokens else None),
         "tail": plan.tail,
-        "shuffle": plan.shuffle,
+        "shuffle": plan.order,
         "seed": plan.seed,
         "sampling_weights": digest(plan.weights),
         "norm_group": plan.norm_group,

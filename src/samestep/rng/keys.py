@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     EVALUATION = 8
     COMBINE = 9
     NOISE = 10
+    ARRANGE = 11
 
 
 def _mix(value: Any) -> Any:
