@@ -52,7 +52,7 @@ def evaluation_loop(
 
     A `Joint` combines each `group` of samples in turn, or else all of them.
     """
-    args, comm, model = trainer.args, joined_communicator(trainer.args), _ready_model(trainer)
+    args, comm, model = trainer.args, joined_communicator(trainer.args), ready_model(trainer)
     own: list[tuple[Outputs, padding.Extents]] = []
     modules, calls = Modules([model]), f"samestep: rank {comm.rank}'s calls"
 
@@ -121,7 +121,7 @@ def evaluation_loop(
     return EvalLoopOutput(whole.predictions, whole.label_ids, named, size)
 
 
-def _ready_model(trainer: Any) -> Any:
+def ready_model(trainer: Any) -> Any:
     args, model = trainer.args, trainer.model
     if not compat.has_prepared_a_model(trainer.accelerator):
         model = trainer.accelerator.prepare_model(model, evaluation_mode=True)
