@@ -1,0 +1,61 @@
+"""What the trainer takes from sentence-transformers and torch beyond their documented names.
+
+tests/sentence_transformers_adapter/test_compat.py pins it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
+from typing import Any
+
+import sentence_transformers
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samestep.transformers.compat import replaced
+
+VERSION = f"sentence-transformers {sentence_transformers.__version__}"
+
+try:
+    losses: Any = import_module("sentence_transformers.sentence_transformer.losses")
+except ModuleNotFoundError:
+    raise ImportError(
+        f"`samestep.sentence_transformers` does not find the losses of {VERSION}. Install 5.4 or "
+        "later."
+    ) from None
+
+
+def columns_apart() -> AbstractContextManager[Any]:
+    """Keep a loss from joining its columns in one forward pass, as later versions do."""
+    try:
+        merging = import_module("sentence_transformers.base.losses.merged_forward")
+    except ModuleNotFoundError:
+        return nullcontext()
+    context: AbstractContextManager[Any] = merging.column_merging_disabled()
+    return context
+
+
+@contextmanager
+def called_as(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    """Make `function` a module's forward pass, with no hooks and no compiler around it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module.forward(*args, **kwargs)  # MatryoshkaLoss wraps it in turn.
+
+    with replaced(module, "forward", function), replaced(module, "_compiled_call_impl", call):
+        yield
+
+
+class Writes(TorchDispatchMode):
+    """Calls `note` with each argument that an operator is about to write to."""
+
+    def __init__(self, note: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for nth, argument in enumerate(op._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                self._note(args[nth] if nth < len(args) else kwargs.get(argument.name))
+        return op(*args, **kwargs)
