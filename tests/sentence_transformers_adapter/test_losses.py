@@ -145,10 +145,7 @@ CASES = {
     "two losses": (TwoLosses, 2, score, False),
     "queue": (Queued, 2, None, False),
 }
-ON_SEVERAL = {
-    2: ("gathering", "Matryoshka cached", "two losses", "GIST"),
-    3: ("Matryoshka ranking", "CoSENT", "softmax", "batch hard", "queue"),
-}
+ON_SEVERAL = {2: ("gathering", "Matryoshka cached"), 3: ("CoSENT", "softmax")}
 
 
 def train(folder, name, **keywords):
@@ -170,14 +167,19 @@ def expected(folder, name, steps):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_loss_is_that_of_the_whole_step(name, tmp_path):
-    found, steps, is_one_pass = train(tmp_path, name)
+    found, steps, is_one_pass = train(tmp_path, name, audit=False)
     assert all(row["grad_norm"] > 0 for row in found[1][:2])
     assert_same(found, expected(tmp_path, name, steps), names=LOGGED)
     assert is_one_pass == CASES[name][3]
 
 
 @pytest.mark.parametrize(
-    ("processes", "name"), [(n, name) for n, names in ON_SEVERAL.items() for name in names]
+    ("processes", "name"),
+    [
+        pytest.param(processes, name, marks=[] if name in quick else pytest.mark.soak)
+        for processes, quick in ON_SEVERAL.items()
+        for name in CASES
+    ],
 )
 def test_on_several_processes(processes, name, tmp_path, ranks):
     answers = ranks(processes, train, tmp_path, name)
@@ -187,14 +189,14 @@ def test_on_several_processes(processes, name, tmp_path, ranks):
 
 
 def test_components_are_logged_as_the_steps(tmp_path):
-    (_, logs), steps, _ = train(tmp_path, "two losses")
+    (_, logs), steps, _ = train(tmp_path, "two losses", audit=False)
     for row, theirs in zip(logs, expected(tmp_path, "two losses", steps)[1], strict=True):
         assert row["ranking"] + row["order"] == pytest.approx(row["loss"], abs=1e-12)
         assert round(row["order"], 4) == theirs["order"]
 
 
 def test_a_repeated_step_moves_a_losss_state_once(tmp_path):
-    trainer, failed = ours(tmp_path, Queued, texts()), []
+    trainer, failed = ours(tmp_path, Queued, texts(), audit=False), []
 
     def run_out_of_memory(*_):
         if trainer.state.global_step == 1 and torch.is_grad_enabled() and not failed:

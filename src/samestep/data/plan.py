@@ -111,8 +111,10 @@ def arranged(plan: Plan, arrangement: Arrangement, epochs: float | None) -> Plan
     )
     if epochs is not None:
         spec.steps = math.ceil(epochs * spec.schedule.steps_before(1))
-    data = [digest(dealer.data) or dealer.size for dealer in arrangement.dealers]
-    spec.order = f"{'' if spec.shuffle else 'unshuffled '}steps of {rules}, from {data}"
+    data = [digest(dealer.data) or str(dealer.size) for dealer in arrangement.dealers]
+    spec.order = (
+        f"{'' if spec.shuffle else 'unshuffled '}steps of {rules}, from data {' '.join(data)}"
+    )
     return plan
 
 

@@ -51,7 +51,9 @@ class _Withheld:
     @classmethod
     def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         given = [*args, *(kwargs or {}).values()]
-        items = (item for each in given for item in (each if type(each) in (list, tuple) else [each]))
+        items = (
+            item for each in given for item in (each if type(each) in (list, tuple) else [each])
+        )
         next(item for item in items if type(item) is cls)._use()
 
 
@@ -69,7 +71,10 @@ class _Guard:
 
     def note_write(self, target: Any) -> None:
         for tensor in () if self._is_encoding else tensors_in(target):
-            if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in self._memory:
+            if (
+                tensor.layout == torch.strided
+                and tensor.untyped_storage().data_ptr() in self._memory
+            ):
                 refuse(self._loss, "writes to an encoder's weights")
 
     @contextmanager
