@@ -142,6 +142,7 @@ def stock(folder, make_loss, data, steps, args=None, model=None, **keywords):
     torch.manual_seed(1)
     loss = make_loss(model)
     plain = {"batch_sampler": "batch_sampler", "num_train_epochs": 1, "save_strategy": "no"}
+    plain |= {"gradient_accumulation_steps": 1}
     trainer = Given(model, arguments(folder, **(args or {}) | plain), data, loss=loss, **keywords)
     trainer.remove_callback(PrinterCallback)
     return trainer

@@ -137,7 +137,6 @@ class OwnSampler(SameStepSentenceTransformerTrainer):
         ("is DefaultBatchSampler", {"args": {"batch_sampler": DefaultBatchSampler}}),
         ("groups by label, but", {"args": {"batch_sampler": "group_by_label"}}),
         ('Pass `tail="drop"`', {"args": {"dataloader_drop_last": True}}),
-        ("`gradient_accumulation_steps`", {"args": {"gradient_accumulation_steps": 2}}),
         ("Iterable datasets", {"data": texts().to_iterable_dataset(), "args": {"max_steps": 2}}),
         ("`count` has no use", {"count": len}),
         ("Pass `batch_size`", {"batch_size": None}),

@@ -146,7 +146,8 @@ def test_many_samples_sitting_out_is_said(tmp_path):
 
 def test_lengths_come_from_the_data(tmp_path, monkeypatch):
     data, model, args = texts(size=40), encoder(), {"prompts": {"anchor": "query "}}
-    words = np.array([[len(text.split()) for text in row.values()] for row in data]) + (1, 0)
+    words = np.array([[len(text.split()) for text in row.values()] for row in data])
+    words[:, 0] += 1  # The prompt.
 
     def lengths(**keywords):
         return spec_of(ours(tmp_path, Ranking, data, args, model, **keywords).plan).lengths

@@ -106,7 +106,7 @@ def adapted():
                 "learning_rate_mapping": {r"\.query\.0\.": 0.05},
             },
         ),
-        (static, {"max_grad_norm": 0.1}),
+        (static, {"max_grad_norm": 0.1, "gradient_accumulation_steps": 2}),
         pytest.param(adapted, {"gradient_checkpointing": True}, marks=pytest.mark.soak),
     ],
 )
@@ -322,8 +322,8 @@ def test_the_example_improves(tmp_path, capsys):
         rows = [f"w{n % 6} w{rng.randrange(20, 24)},w{10 + n % 6}\n" for n in range(size)]
         (tmp_path / f"{name}.csv").write_text("text,category\n" + "".join(rows))
     encoder().save(str(tmp_path / "model"), create_model_card=False)
-    options = [f"--model={tmp_path / 'model'}", f"--out={tmp_path / 'run'}", "--lr=0.03"]
-    intents.main([str(tmp_path), *options, "--steps=20", "--batch-size=6", "--micro-batch=6"])
+    options = [f"--model={tmp_path / 'model'}", f"--out={tmp_path / 'run'}", "--lr=0.01"]
+    intents.main([str(tmp_path), *options, "--steps=30", "--batch-size=6", "--micro-batch=6"])
     before, after = map(float, re.findall(r"accuracy (\S+)%", capsys.readouterr().out))
     assert before < 50
     assert after > 90

@@ -27,7 +27,7 @@ def losses_over(
     """The loss and its components, as means over the samples. Every rank must call."""
     args, comm, dataset = trainer.args, settings.joined_communicator(trainer.args), loader.dataset
     model = ready_model(trainer)
-    if not len(dataset):  # There is only an evaluator.
+    if isinstance(dataset, list) and not dataset:  # There is only an evaluator.
         return {}
     with comm.together():
         batching = settings.batching_of(loader)

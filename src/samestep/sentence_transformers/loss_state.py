@@ -1,4 +1,4 @@
-"""A loss's own weights, such as a classifier's, which the stock trainer neither saves nor shares."""
+"""A loss's own weights, such as a classifier, which the stock trainer neither saves nor shares."""
 
 from pathlib import Path
 from typing import Any

@@ -31,7 +31,7 @@ def refuse(loss: nn.Module, deed: str) -> NoReturn:
     raise InputError(
         f"{type(loss).__name__} {deed}, so it cannot be computed for the whole step from "
         f"micro-batches ({compat.VERSION}). A loss may use its labels, its own modules and "
-        f'`model(features)["{EMBEDDING}"]` of unchanged columns. Write any other for `samestep.Run`.'
+        f'`model(features)["{EMBEDDING}"]` of unchanged columns. Write any other for a `Run`.'
     )
 
 

@@ -48,6 +48,9 @@ class StepLoss:
         columns, labels = trainer.collect_features(batch)
         self._has_labels = labels is not None
         self._replay = Replay(loss, trainer.model, columns)
+        self._own_parts = [part for part in self._replay.parts if not kinds.is_encoder(part)]
+        has_buffers = any(list(part.buffers(recurse=False)) for part in self._own_parts)
+        self._may_keep_state = has_buffers or not self._replay.is_theirs
         self._calls: list[_Call] = []
         self._before: Snapshot | None = None
         self._forwards = {encoder: encoder.forward for encoder in self._replay.encoders}
@@ -72,7 +75,7 @@ class StepLoss:
         return [*rows, labels] if self._has_labels else rows
 
     def combine(self, *rows: Tensor) -> Tensor:
-        if self._trainer.model.training and not self._replay.is_theirs:
+        if self._trainer.model.training and self._may_keep_state:
             self.undo()
             self._before = self._snapshot()
         returned = self._returned(rows)
@@ -101,7 +104,7 @@ class StepLoss:
                 has_enough = call.has_graph or not torch.is_grad_enabled()
                 if call.encoder is encoder and call.column == column and has_enough:
                     return left.pop(nth)[1]
-            refuse(self._loss, "calls its encoders in other ways than it did at the start")
+            return refuse(self._loss, "calls its encoders in other ways than it did at the start")
 
         return self._replay(embed, rows[-1].detach() if self._has_labels else None)
 
@@ -152,7 +155,7 @@ class StepLoss:
             theirs = float(stock(trainer, trainer.model, to_device(batch, device)))
         if not _is_close(ours, theirs, rows[0].dtype):
             raise InputError(
-                f"On {len(rows[0])} samples, the trainer of {compat.VERSION} gets {theirs:.6g} from "
+                f"On a few samples, the trainer of {compat.VERSION} gets {theirs:.6g} from "
                 f"{type(self._loss).__name__}, but the sentence embeddings alone give {ours:.6g}, "
                 "so the step's loss would be wrong. If the loss is that library's, install another "
                 "version. If it is yours, let it use only embeddings and labels."
@@ -182,8 +185,9 @@ class StepLoss:
             yield
 
     def _snapshot(self) -> Snapshot:
-        parts = (part for part in self._replay.parts if not kinds.is_encoder(part))
-        own = [parameter for part in parts for parameter in part.parameters(recurse=False)]
+        own = [
+            parameter for part in self._own_parts for parameter in part.parameters(recurse=False)
+        ]
         return Snapshot(Modules([self._loss, self._trainer.model]), (), own, thorough=True)
 
 

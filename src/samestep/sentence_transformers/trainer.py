@@ -13,6 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from samestep.data.arranged import Distinct
 from samestep.data.feed import Feed
 from samestep.data.plan import Plan, arranged, spec_of
+from samestep.data.source import dataset_size
 from samestep.errors import InputError, warn
 from samestep.integrations.plans import is_shuffled
 from samestep.losses.terms import Loss
@@ -59,6 +60,7 @@ class SameStepSentenceTransformerTrainer(
         self._losses: list[tuple[StepLoss, Objective]] = []
         """Of each dataset, in this call of `train`."""
         self._next_loss: Loss | None = None
+        args = settings.without_accumulation(args)
         # By position, since SameStepTrainer has a `loss` of its own.
         super().__init__(model, args, train_dataset, eval_dataset, loss, *more, **keywords)
         self._refuse_unsupported()
@@ -101,6 +103,7 @@ class SameStepSentenceTransformerTrainer(
         loss_state.load(self, checkpoint_path)
 
     def _lengths_of(self, dataset: Any) -> Any:
+        dataset_size(dataset)
         adds_up = "batch_tokens" in self._plan_keywords
         is_exact = adds_up or self._limits[1] is not None
         return planning.lengths_of(self, dataset, adds_up=adds_up, is_exact=is_exact)
@@ -170,7 +173,7 @@ class SameStepSentenceTransformerTrainer(
             if own is not getattr(SameStepSentenceTransformerTrainer, name) and not is_in_train:
                 raise InputError(
                     f"{type(self).__name__} overrides `{name}`, which would never run, because no "
-                    "micro-batch has a loss of its own. Move that code into the loss, or a callback."
+                    "micro-batch has a loss of its own. Move that code into the loss or a callback."
                 )
         model: Any = self.model
         if self.is_fsdp_enabled or Modules([model]).has_shards:
@@ -190,7 +193,7 @@ class SameStepSentenceTransformerTrainer(
         if args.parallel_mode.value != "distributed":
             raise InputError(
                 "`dataloader_drop_last` is set, but sentence-transformers also sets it on several "
-                'processes, so it cannot say what the steps hold. Pass `tail="drop"` to the trainer.'
+                'processes, so it cannot say what the steps hold. Pass `tail="drop"` as well.'
             )
         if tail is None and args.process_index == 0:
             warn(
