@@ -135,6 +135,8 @@ def stock(folder, make_loss, data, steps, args=None, model=None, **keywords):
 
         def compute_loss(self, *args, **kwargs):
             seed_all(seeds.combine(SEED, self.state.global_step + 1, 0))  # For a loss's own draws.
+            if self.optimizer:
+                self.optimizer.zero_grad()  # Before 6.2, a loss's own gradients would add up.
             return super().compute_loss(*args, **kwargs)
 
     is_several = isinstance(data, dict | DatasetDict)

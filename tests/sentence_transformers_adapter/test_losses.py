@@ -135,7 +135,7 @@ CASES = {
     "mega batch": (losses.MegaBatchMarginLoss, 2, None, False),
     "GIST": (lambda model: losses.GISTEmbedLoss(model, encoder(1).eval(), 0.2), 3, None, False),
     "cached GIST": (
-        lambda model: losses.CachedGISTEmbedLoss(model, encoder(1).eval(), 0.2, 6),
+        lambda model: losses.CachedGISTEmbedLoss(model, encoder(pooling_mode="max").eval(), 0.2, 6),
         2,
         None,
         False,
@@ -145,6 +145,19 @@ CASES = {
     "two losses": (TwoLosses, 2, score, False),
     "queue": (Queued, 2, None, False),
 }
+# A cached loss must give what the stock trainer gets from the uncached one.
+UNCACHED = {
+    "cached": Ranking,
+    "cached symmetric": losses.MultipleNegativesSymmetricRankingLoss,
+    "Matryoshka cached": matryoshka(Ranking, n_dims_per_step=1),
+    "mega batch": partial(losses.MegaBatchMarginLoss, use_mini_batched_version=False),
+    "cached GIST": lambda m: losses.GISTEmbedLoss(m, encoder(pooling_mode="max").eval(), 0.2),
+}
+# Left to the soak run, since a case that is kept takes the same path.
+ALIKE = (
+    *("symmetric", "cached symmetric", "AnglE", "cosine, own", "contrastive", "KL", "batch all"),
+    *("batch semi-hard", "batch soft", "orthogonal", "gathering", "Matryoshka cached", "softmax"),
+)
 ON_SEVERAL = {2: ("gathering", "Matryoshka cached"), 3: ("CoSENT", "softmax")}
 
 
@@ -162,10 +175,12 @@ def train(folder, name, **keywords):
 
 def expected(folder, name, steps):
     make_loss, columns, label, _ = CASES[name]
-    return outcome(stock(folder, make_loss, texts(columns, label), steps))
+    return outcome(stock(folder, UNCACHED.get(name, make_loss), texts(columns, label), steps))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.soak if name in ALIKE else []) for name in CASES]
+)
 def test_a_loss_is_that_of_the_whole_step(name, tmp_path):
     found, steps, is_one_pass = train(tmp_path, name, audit=False)
     assert all(row["grad_norm"] > 0 for row in found[1][:2])

@@ -321,9 +321,9 @@ def test_the_example_improves(tmp_path, capsys):
     for name, size in {"train": 48, "test": 12}.items():
         rows = [f"w{n % 6} w{rng.randrange(20, 24)},w{10 + n % 6}\n" for n in range(size)]
         (tmp_path / f"{name}.csv").write_text("text,category\n" + "".join(rows))
-    encoder().save(str(tmp_path / "model"), create_model_card=False)
-    options = [f"--model={tmp_path / 'model'}", f"--out={tmp_path / 'run'}", "--lr=0.01"]
-    intents.main([str(tmp_path), *options, "--steps=30", "--batch-size=6", "--micro-batch=6"])
+    static().save(str(tmp_path / "model"), create_model_card=False)
+    options = [f"--model={tmp_path / 'model'}", f"--out={tmp_path / 'run'}", "--lr=0.2"]
+    intents.main([str(tmp_path), *options, "--steps=20", "--batch-size=6", "--micro-batch=6"])
     before, after = map(float, re.findall(r"accuracy (\S+)%", capsys.readouterr().out))
     assert before < 50
     assert after > 90

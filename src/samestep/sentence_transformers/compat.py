@@ -15,22 +15,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from samestep.transformers.compat import replaced
 
 VERSION = f"sentence-transformers {sentence_transformers.__version__}"
+_RELEASE = tuple(map(int, sentence_transformers.__version__.split(".")[:2]))
 
-try:
-    losses: Any = import_module("sentence_transformers.sentence_transformer.losses")
-except ModuleNotFoundError:
+if _RELEASE < (5, 7):
     raise ImportError(
-        f"`samestep.sentence_transformers` does not find the losses of {VERSION}. Install 5.4 or "
-        "later."
-    ) from None
+        f"`samestep.sentence_transformers` cannot run the cached losses of {VERSION}. Install 5.7 "
+        "or later."
+    )
+
+losses: Any = import_module("sentence_transformers.sentence_transformer.losses")
+
+SHARES_EVALUATOR = _RELEASE >= (6, 2)
+"""Whether rank 0 runs the evaluator with the others' help. Before, each ran all of it."""
 
 
 def columns_apart() -> AbstractContextManager[Any]:
-    """Keep a loss from joining its columns in one forward pass, as later versions do."""
-    try:
-        merging = import_module("sentence_transformers.base.losses.merged_forward")
-    except ModuleNotFoundError:
+    """Keep a loss from joining its columns in one forward pass."""
+    if _RELEASE < (6, 0):
         return nullcontext()
+    merging = import_module("sentence_transformers.base.losses.merged_forward")
     context: AbstractContextManager[Any] = merging.column_merging_disabled()
     return context
 
@@ -50,7 +53,7 @@ class Writes(TorchDispatchMode):
     """Calls `note` with each argument that an operator is about to write to."""
 
     def __init__(self, note: Callable[[Any], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._note = note
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

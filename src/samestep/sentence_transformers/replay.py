@@ -20,7 +20,6 @@ from samestep.sentence_transformers import compat, kinds
 from samestep.transformers.compat import replaced
 
 EMBEDDING = "sentence_embedding"
-_PER_TOKEN = ("token_embeddings", "all_layer_embeddings")
 
 Features = dict[str, Any]
 Embed = Callable[[nn.Module, int], Tensor]
@@ -55,6 +54,17 @@ class _Withheld:
             item for each in given for item in (each if type(each) in (list, tuple) else [each])
         )
         next(item for item in items if type(item) is cls)._use()
+
+
+class _Column(Features):
+    """Of a model's outputs it gets only the sentence embeddings."""
+
+    def __init__(self, loss: nn.Module, features: Features) -> None:
+        super().__init__(features)
+        self._loss = loss
+
+    def __missing__(self, name: str) -> NoReturn:
+        refuse(self._loss, f'uses "{name}"')
 
 
 class _Guard:
@@ -124,7 +134,7 @@ class Replay:
                     undo.enter_context(replaced(part, "must_retokenize", False))
             if guard:
                 undo.enter_context(compat.Writes(guard.note_write))
-            returned = self._loss(list(map(dict, self._columns)), labels)
+            returned = self._loss([_Column(self._loss, each) for each in self._columns], labels)
         if guard:
             guard.check()
         return returned
@@ -150,8 +160,6 @@ class Replay:
             rows = embed(encoder, column)
         # As a model does, it adds to the dict that it was given. A copy has no graph in `no_grad`.
         features[EMBEDDING] = rows.clone()
-        for name in _PER_TOKEN:
-            features[name] = _Withheld(self._loss, name)
         answered: Features = features
         return answered
 
@@ -159,7 +167,7 @@ class Replay:
         given = features if isinstance(features, Mapping) else {}
         for number, column in enumerate(self._columns):
             is_whole = all(given.get(name) is value for name, value in column.items())
-            if is_whole and given.keys() <= {*column, EMBEDDING, *_PER_TOKEN}:
+            if is_whole and given.keys() <= {*column, EMBEDDING}:
                 return number
         refuse(self._loss, "embeds something other than a column of its batch")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from sentence_transformers import SentenceTransformerTrainer
@@ -151,7 +151,7 @@ class StepLoss:
             for part in filter(kinds.is_cached, self._replay.parts):
                 undo.enter_context(replaced(part, "mini_batch_size", len(rows[0])))
                 undo.enter_context(replaced(part, "mini_batch_num_tokens", None))
-            stock = SentenceTransformerTrainer.compute_loss
+            stock: Any = SentenceTransformerTrainer.compute_loss
             theirs = float(stock(trainer, trainer.model, to_device(batch, device)))
         if not _is_close(ours, theirs, rows[0].dtype):
             raise InputError(
@@ -192,8 +192,7 @@ class StepLoss:
 
 
 def _total(returned: Any) -> Tensor:
-    total: Tensor = sum(returned.values()) if isinstance(returned, Mapping) else returned
-    return total
+    return cast(Tensor, sum(returned.values()) if isinstance(returned, Mapping) else returned)
 
 
 def _is_close(first: float, second: float, dtype: torch.dtype) -> bool:

@@ -18,9 +18,10 @@ from samestep.errors import InputError, warn
 from samestep.integrations.plans import is_shuffled
 from samestep.losses.terms import Loss
 from samestep.modules.wrappers import Modules
-from samestep.sentence_transformers import evaluating, kinds, loss_state, planning
+from samestep.sentence_transformers import compat, evaluating, kinds, loss_state, planning
 from samestep.sentence_transformers.step_loss import StepLoss
 from samestep.transformers import SameStepTrainer, settings
+from samestep.transformers.compat import replaced
 from samestep.transformers.objective import Objective
 
 _BYPASSED = ("compute_loss", "training_step", "prediction_step")
@@ -89,7 +90,8 @@ class SameStepSentenceTransformerTrainer(
         """The loss over groups like the steps, and the evaluator's metrics as rank 0 has them."""
         self._refuse_unsupported()
         comm = settings.joined_communicator(self.args)
-        with comm.together():
+        takes_part = comm.is_main or compat.SHARES_EVALUATOR
+        with comm.together(), replaced(self, "evaluator", self.evaluator if takes_part else None):
             output = SentenceTransformerTrainer.evaluation_loop(self, *args, **kwargs)
             return output._replace(metrics=comm.exchange("the evaluator", output.metrics)[0])
 
