@@ -1,8 +1,10 @@
 """Pins what the trainer takes from sentence-transformers and torch beyond documented names."""
 
 import inspect
+import runpy
 
 import pytest
+import sentence_transformers
 import torch
 from sentence_transformers import SentenceTransformerTrainer
 
@@ -45,3 +47,9 @@ def test_columns_are_embedded_apart():
     with compat.columns_apart():
         losses.TripletLoss(model)([dict(model.preprocess(["w1"])) for _ in range(3)], None)
     assert len(calls) == 3
+
+
+def test_an_old_version_is_named(monkeypatch):
+    monkeypatch.setattr(sentence_transformers, "__version__", "5.6.1")
+    with pytest.raises(ImportError, match=r"sentence-transformers 5\.6\.1\. Install 5\.7"):
+        runpy.run_path(compat.__file__)

@@ -15,9 +15,11 @@ from sentence_transformers.sentence_transformer.evaluation import TripletEvaluat
 
 from examples import intents
 from samestep.errors import CheckpointError
+from samestep.sentence_transformers import SameStepSentenceTransformerTrainer
 from tests.sentence_transformers_adapter.support import (
     LOGGED,
     WIDTH,
+    arguments,
     assert_same,
     encoder,
     layers,
@@ -327,3 +329,22 @@ def test_the_example_improves(tmp_path, capsys):
     before, after = map(float, re.findall(r"accuracy (\S+)%", capsys.readouterr().out))
     assert before < 50
     assert after > 90
+
+
+@pytest.mark.soak
+def test_model_init_and_a_compiled_model(tmp_path):
+    def compiled():
+        model = encoder()
+        model.compile(backend="eager")
+        return model
+
+    make_loss = matryoshka(Ranking)
+    trainer = SameStepSentenceTransformerTrainer(
+        model_init=compiled,
+        args=arguments(tmp_path, max_steps=2),
+        train_dataset=texts(),
+        loss=make_loss,
+        batch_size=7,
+    )
+    reference = stock(tmp_path, make_loss, texts(), steps_of(trainer))
+    assert_same(outcome(trainer), outcome(reference), names=LOGGED)
