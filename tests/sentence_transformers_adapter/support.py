@@ -1,13 +1,11 @@
 """A tiny encoder, untidy texts, and the stock trainer on given steps as the reference."""
 
-import os
 import random
 import tempfile
 import warnings
 from functools import cache
 
 import torch
-import torch.distributed as dist
 import transformers
 from datasets import Dataset, DatasetDict
 from safetensors.torch import save_file
@@ -23,6 +21,7 @@ from transformers.trainer_callback import PrinterCallback
 from samestep.rng import seeds
 from samestep.rng.generators import seed_all
 from samestep.sentence_transformers import SameStepSentenceTransformerTrainer
+from tests.transformers_adapter import support
 
 __all__ = ["losses", "modules"]
 
@@ -82,16 +81,9 @@ def texts(columns=2, label=None, size=SIZE, seed=0):
 
 
 def arguments(folder, **changes):
-    if dist.is_initialized():
-        rank, size = str(dist.get_rank()), str(dist.get_world_size())
-        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    defaults = {
-        "use_cpu": True,
-        "report_to": [],
-        "disable_tqdm": True,
-        "logging_steps": 1,
-        "save_strategy": "no",
+    shared = support.arguments(folder)  # It also tells Accelerate of the ranks.
+    names = ("use_cpu", "report_to", "disable_tqdm", "logging_steps", "save_strategy")
+    defaults = {name: getattr(shared, name) for name in names} | {
         "optim": "sgd",
         "learning_rate": 0.02,
         "max_grad_norm": 0,
