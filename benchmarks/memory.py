@@ -53,7 +53,7 @@ class PeakMemory:
 
 def _shared_bytes() -> int:
     maps = psutil.Process().memory_maps() if psutil.LINUX else []
-    return sum(each.pss for each in maps if "memfd:samestep" in each.path)
+    return sum(each.pss for each in maps if each.path.startswith(("/memfd:samestep", "/dev/shm/#")))
 
 
 def _counting_on_all_threads() -> ctypes.c_bool:

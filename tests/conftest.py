@@ -54,6 +54,11 @@ def transport(request, ranks):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchscript"):
+        import torch
+
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("torch 2.16 has removed TorchScript")
     if item.get_closest_marker("gpu"):
         import torch
 

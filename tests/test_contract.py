@@ -364,6 +364,7 @@ class Scripted(Net):
 
 @every_front_end
 @pytest.mark.filterwarnings("error:Step 1", "ignore::DeprecationWarning")
+@pytest.mark.torchscript
 def test_torchscript_and_expanded_buffers_train(train):
     assert_exact(train, Scripted)
 

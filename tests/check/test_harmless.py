@@ -39,8 +39,9 @@ assert "bias" in torch.load("model.pt")
 safetensors.torch.save_file(net.state_dict(), "model.safetensors")
 assert "bias" in safetensors.torch.load_file("model.safetensors")
 safetensors.numpy.save_file({"ones": numpy.ones(3)}, "array.safetensors")
-torch.jit.script(net).save("scripted.pt")
-assert torch.jit.load("scripted.pt").bias == net.bias
+if hasattr(torch.jit, "script"):  # Gone in torch 2.16.
+    torch.jit.script(net).save("scripted.pt")
+    assert torch.jit.load("scripted.pt").bias == net.bias
 tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
 numpy.save("array.npy", numpy.ones(3))
 with bz2.open("text.bz2", "wb") as file:

@@ -78,7 +78,8 @@ def test_a_crash_inside_the_loop_is_the_scripts_own_error(run):
 def test_exports_and_compilation_during_training(run):
     result = run(
         LOOP.replace("optimizer = ", "compiled = torch.compile(net)\noptimizer = ")
-        + """    assert torch.jit.trace(net.eval(), x)(x).equal(compiled(x))
+        + """    trace = getattr(torch.jit, "trace", lambda net, _: net)  # Gone in torch 2.16.
+    assert trace(net.eval(), x)(x).equal(compiled(x))
     assert torch.export.export(net, (x,)).module()(x).equal(net(x))
     net.train()
 """

@@ -167,6 +167,16 @@ def test_all_use_gloo_if_a_rank_cannot_be_reached(ranks):
 
 
 @on_one_host
+def test_a_python_without_memfd_shares_memory_too(ranks, transport):
+    def add():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(os, "memfd_create", raising=False)
+            return sum_of_ranks()
+
+    assert ranks(3, add) == [(True, [6])] * 3
+
+
+@on_one_host
 def test_a_group_that_was_made_in_inference_mode_trains(ranks, transport):
     def add():
         with torch.inference_mode():
@@ -182,8 +192,9 @@ def test_a_finished_group_keeps_no_socket_or_memory(ranks, transport):
         sum_of_ranks()
         gc.collect()
         process = psutil.Process()
-        maps = [each for each in process.memory_maps(grouped=False) if "samestep" in each.path]
-        return len(process.net_connections("unix")), len([m for m in maps if "memfd" in m.path])
+        paths = [each.path for each in process.memory_maps(grouped=False)]
+        maps = [path for path in paths if path.startswith(("/memfd:samestep", "/dev/shm/#"))]
+        return len(process.net_connections("unix")), len(maps)
 
     first = ranks(2, held)
     assert [maps for _, maps in first] == [1, 1]

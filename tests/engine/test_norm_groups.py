@@ -276,6 +276,7 @@ def test_a_layer_with_a_rule_of_its_own_is_right_alone_and_stops_on_two(ranks, k
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("tracks", [True, False])
+@pytest.mark.torchscript
 def test_a_scripted_layer_is_not_given_the_whole_step(tracks):
     layer = torch.jit.script(nn.BatchNorm1d(4, track_running_stats=tracks))
     with pytest.raises(ss.SamestepError, match="side effect" if tracks else "coupled"):

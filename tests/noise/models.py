@@ -268,6 +268,7 @@ PLAIN = {
     "checkpointed, reentrant": checkpointed(True),
     "a loop over rows": vectors(lambda x: torch.stack([F.dropout(row, 0.3) for row in x])),
     "a loop in collate": looping_collate,
-    "scripted": vectors(lambda x, f: f(x), lambda: torch.jit.script(mlp(6, 6))),
     "vmap": vectors(torch.vmap(lambda row: F.dropout(row, 0.3), randomness="different")),
 }
+if hasattr(torch.jit, "script"):  # Gone in torch 2.16.
+    PLAIN["scripted"] = vectors(lambda x, f: f(x), lambda: torch.jit.script(mlp(6, 6)))

@@ -8,9 +8,10 @@ import os
 import secrets
 import socket
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from samestep.distributed.local.transport import SocketTransport
 from samestep.errors import InputError
@@ -64,6 +65,13 @@ def _is_wanted() -> bool:
     return setting == "1"
 
 
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("samestep"), "r+b")
+    # Python lacks that if it was built against an old C library, as conda's is.
+    return tempfile.TemporaryFile(dir="/dev/shm")
+
+
 class _Mesh:
     """The stages of connecting. Each finds all that it needs queued by the one before."""
 
@@ -104,7 +112,7 @@ class _Mesh:
                     raise PermissionError("A process that is not a rank has connected.")
                 self.peers[greeting[-1]] = peer
         if self._rank == 0:
-            with open(os.memfd_create("samestep"), "r+b") as file:
+            with _nameless_file() as file:
                 os.posix_fallocate(file.fileno(), 0, (self._size + 1) * SLOT_BYTES)
                 self._map(file.fileno())
                 for peer in self.peers.values():
