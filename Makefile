@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test test-gpu lint soak bench
+.PHONY: demo quick test test-gpu test-oldest test-newest lint soak bench
 
 demo: $(VENV)/.base
 	$(BIN)/samestep demo
@@ -26,6 +26,18 @@ test-gpu: $(VENV)/.dev
 	fi; \
 	$(BIN)/python -m pytest -m gpu -rs && \
 	$(BIN)/python -m benchmarks --device cuda --processes $$([ "$$gpus" = 1 ] && echo 1 || echo 1,2) $(ARGS)
+
+# For a part of the tests: make test-oldest ARGS="tests/test_contract.py"
+test-oldest: .venv-uv/.uv
+	OMP_NUM_THREADS=1 .venv-uv/bin/python tests/oldest.py $(ARGS)
+
+# uv finds this Python or downloads it. It may also be the path of an interpreter.
+NEWEST_PYTHON ?= 3.15
+test-newest: .venv-uv/.uv
+	.venv-uv/bin/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
+	.venv-uv/bin/uv pip install --quiet --python .venv-newest --upgrade --editable ".[dev]"
+	@.venv-uv/bin/uv pip tree --quiet --python .venv-newest --package samestep --depth 1
+	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -53,3 +65,8 @@ $(VENV)/.base: $(VENV)/.torch
 $(VENV)/.dev: $(VENV)/.torch
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.base
+
+.venv-uv/.uv:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv pytest
+	touch $@

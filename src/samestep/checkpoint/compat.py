@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
+
+from samestep.versions import require_attributes
 
 
 def version_of(tensor: Tensor) -> int:
@@ -14,6 +17,8 @@ def version_of(tensor: Tensor) -> int:
 
 def inner_schedulers(scheduler: Any) -> Sequence[Any]:
     """The parts of a `SequentialLR` or a `ChainedScheduler`."""
+    if isinstance(scheduler, SequentialLR | ChainedScheduler):
+        require_attributes("torch", scheduler, "_schedulers")
     return getattr(scheduler, "_schedulers", ())
 
 

@@ -47,4 +47,5 @@ def chosen_timeout() -> timedelta | None:
 
 def is_unshared(tensor: Tensor) -> bool:
     """Whether no other tensor has its memory. The storage's Python object counts as one use."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2)
+    storage = tensor.untyped_storage()  # torch 2.9 counts that object only while it is held.
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)

@@ -80,7 +80,7 @@ def _reduce_unused_too(module: Any, undo: ExitStack) -> None:
     if hasattr(module, "set_reduce_scatter_unused_params"):
         module.set_reduce_scatter_unused_params(True, recurse=False)
         return
-    for group in fsdp_groups(module):  # torch 2.11 has no such setting.
+    for group in fsdp_groups(module):  # An older torch has no such setting.
         group.post_backward = partial(_with_zeros, group, group.post_backward)
         undo.callback(delattr, group, "post_backward")
 

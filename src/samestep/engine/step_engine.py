@@ -17,6 +17,7 @@ from samestep.distributed.communicator import Communicator
 from samestep.engine.attempt import Attempt, Expectations, Outcome, Stage, correction, next_attempt
 from samestep.engine.audit.auditor import Auditor
 from samestep.engine.audit.groups import GroupAuditor
+from samestep.engine.compat import require_known_torch
 from samestep.engine.experts import Experts
 from samestep.engine.external_parameters import ExternalParameters
 from samestep.engine.findings import COUPLED, Findings
@@ -105,6 +106,7 @@ class StepEngine:
     def __init__(
         self, comm: Communicator, settings: Settings, expected: Expectations | None = None
     ) -> None:
+        require_known_torch()
         self._comm = comm
         self._settings = settings
         self._expected = expected or Expectations()

@@ -1,6 +1,10 @@
-"""Objects that Accelerate or Fabric has prepared. Neither is imported: only looked up if loaded."""
+"""The private names of torch's wrappers, and of the objects that Accelerate or Fabric prepares.
+
+Neither of those two is imported: only looked up if loaded.
+"""
 
 import gc
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,14 +15,35 @@ from torch.utils.data import DistributedSampler
 
 from samestep.distributed.tensors import held_by
 from samestep.errors import InputError, warn
+from samestep.versions import require_attributes, unsupported
 
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _OWN_SHARE = "Take each rank's samples from `plan.samples(n)[rank::processes]`, or use `Run`."
 
 
 def _classes(name: str, *modules: str) -> tuple[type[Any], ...]:
-    found = (getattr(sys.modules.get(module), name, None) for module in modules)
-    return tuple(kind for kind in found if kind is not None)
+    loaded = [module for module in map(sys.modules.get, modules) if module is not None]
+    for module in loaded:
+        require_attributes(module.__name__.partition(".")[0], module, name)
+    return tuple(getattr(module, name) for module in loaded)
+
+
+def root_mesh(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    # torch 2.9 keeps that in a table.
+    return sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_root_mesh(mesh)
+
+
+def require_known_ddp(ddp: Any) -> None:
+    switches = "require_backward_grad_sync", "require_forward_param_sync"
+    options = "_comm_hooks", "_delay_all_reduce_params", "_get_ddp_logging_data"
+    require_attributes("torch", ddp, *switches, *options)
+
+
+def require_known_fsdp(groups: Sequence[Any]) -> None:
+    for group in groups:
+        require_attributes("torch", group, "gradient_divide_factor", "fsdp_params", "post_backward")
 
 
 def _loader_classes() -> tuple[type, ...]:
@@ -241,4 +266,6 @@ class MetricUpdates:
     def install(cls) -> None:
         kind = getattr(sys.modules.get("torchmetrics.metric"), "Metric", None)
         if kind and "_update_count" not in vars(kind):
+            if "_update_count" not in inspect.unwrap(kind.reset).__code__.co_names:
+                raise unsupported("torchmetrics", "a `Metric` has no `_update_count`")
             kind._update_count = cls()

@@ -8,6 +8,7 @@ from samestep.distributed.communicator import Communicator
 from samestep.distributed.replicas import Replicas, replicas_of
 from samestep.distributed.tensors import broadcast, is_sharded, local, ranks_of, spans_replicas
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.modules.compat import root_mesh
 from samestep.modules.wrappers import Modules, fsdp_groups
 
 _PART_NAMES = {"tp", "tensor", "tensor_parallel", "mp", "model"}
@@ -87,7 +88,7 @@ def _parts_named(mesh: Any) -> list[tuple[int, ...]]:
 
 
 def _refuse_other_kinds(mesh: Any) -> None:
-    whole = mesh._get_root_mesh()
+    whole = root_mesh(mesh)
     for name, size in zip(whole.mesh_dim_names or (), whole.shape, strict=False):
         for kind, names in _REFUSED_NAMES.items():
             if size > 1 and name.lower() in names:

@@ -18,6 +18,7 @@ from samestep.distributed.tensors import is_sharded
 from samestep.errors import InputError
 from samestep.modules import compat
 from samestep.modules.attributes import is_users
+from samestep.versions import require_attributes
 
 # Every step walks all modules, and through these the loops stay in C.
 _CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "_buffers"))
@@ -52,7 +53,10 @@ def is_compiled(module: nn.Module) -> bool:
 
 def fsdp_groups(module: Any) -> list[Any]:
     """The groups in which an FSDP2 module gathers and reduces its parameters."""
+    require_attributes("torch", module, "_get_fsdp_state")
     state = module._get_fsdp_state()
+    if not hasattr(state, "_fsdp_param_groups"):
+        require_attributes("torch", state, "_fsdp_param_group")
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 
@@ -181,9 +185,11 @@ class Modules:
             raise InputError("FullyShardedDataParallel is not supported. Use `fully_shard`.")
         compat.refuse_own_backward(self.all)
         for ddp in self.ddp:
+            compat.require_known_ddp(ddp)
             _refuse_special_ddp(ddp, processes)
         for module in self.sharded:
-            if any(getattr(group, "gradient_divide_factor", None) for group in fsdp_groups(module)):
+            compat.require_known_fsdp(fsdp_groups(module))
+            if any(group.gradient_divide_factor for group in fsdp_groups(module)):
                 raise InputError(
                     "An FSDP module has its own gradient divide factor, which would scale the "
                     "gradient twice. Remove `set_gradient_divide_factor`; samestep divides."

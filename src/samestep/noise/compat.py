@@ -42,6 +42,27 @@ def arguments_of(operation: Any) -> dict[str, Any]:
     return {each.name: each.default_value for each in operation._schema.arguments}
 
 
+def operator_named(name: str) -> Any:
+    """Such as `normal_` or `bernoulli.out`; None if this torch lacks it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def random_cpu_operators() -> list[Any]:
+    """It reads the tags from C++, since making a Python object for each operator is slow."""
+    found = []
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        if name.startswith("aten::"):
+            *_, tags = torch._C._get_operation_overload(*name.partition(".")[::2])
+            if torch.Tag.nondeterministic_seeded in tags:
+                found.append(operator_named(name.removeprefix("aten::")))
+    return found
+
+
+def takes_a_tensor(operation: Any) -> bool:
+    return any(isinstance(each.type, torch.TensorType) for each in operation._schema.arguments)
+
+
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable` for it and all that it calls, without the import of dynamo."""
     eval_frame.set_code_exec_strategy(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.noise import compat, samplers
+from samestep.noise import compat, samplers, versions
 from samestep.noise.counters import Draw, working_type
 from samestep.noise.draws import Draws
 
@@ -22,16 +22,22 @@ _eager_draws = compat.EagerDraws(lambda: Draws.current() is not None)
 def install() -> None:
     """They last as long as the process, and outside `Draws` pass each call on to torch."""
     _register_all()
+    versions.require_keyed_paths()
     _eager_draws.install()
 
 
 @cache
 def _register_all() -> None:
+    kernels = {}
     for names, values in _KERNELS.items():
         for name in names.split():
-            packet, _, overload = name.partition(".")
-            operation = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            _library.impl(operation, _kernel(operation, values), compat.LAST_KEY, with_keyset=True)
+            operation = compat.operator_named(name)
+            if operation is not None and versions.has_known_arguments(operation):
+                kernels[operation] = _kernel(operation, values)
+    for operation in versions.unknown_operators(kernels):
+        kernels[operation] = versions.refusing_kernel(operation)
+    for operation, kernel in kernels.items():
+        _library.impl(operation, kernel, compat.LAST_KEY, with_keyset=True)
 
 
 def _kernel(operation: Any, values: Values) -> Callable[..., Any]:

@@ -23,6 +23,8 @@ _UNOBSERVED = {
     "torch.export": ("export", "export_for_training", "draft_export", "save", "load"),
     "torch.onnx": ("export",),
     "torch.fx": ("symbolic_trace",),
+    "samestep.engine.compat": ("require_known_torch",),
+    "samestep.noise.versions": ("require_keyed_paths",),
     "samestep.engine.step_engine": ("StepEngine._audit", "StepEngine._audit_groups"),
 }
 
@@ -65,6 +67,11 @@ def _observe_torch(
     directory: Path, fields: dict[str, Any], seed: int | None, threshold: tuple[int, int, int]
 ) -> None:
     import torch
+
+    from .compat import require_torch_names
+
+    require_torch_names()
+
     from torch.utils._device import _device_constructors
 
     from ..events import Settings

@@ -38,8 +38,8 @@ def _plot(axes: Axes, index: int, name: str, points: dict[int, float]) -> None:
 
 def _image(axes: Axes) -> str:
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-    figure, file = axes.get_figure(root=True), io.BytesIO()
-    assert figure is not None
+    figure, file = axes.figure, io.BytesIO()
+    assert isinstance(figure, Figure)
     figure.savefig(file, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()
 
