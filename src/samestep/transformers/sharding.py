@@ -14,6 +14,7 @@ from samestep.integrations import shards
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat
 from samestep.transformers.settings import joined_communicator
+from samestep.transformers.versions import require_room_for_shards
 
 
 def is_sharded_by_user(trainer: Any) -> bool:
@@ -28,6 +29,7 @@ def training(trainer: Any) -> Iterator[None]:
     with ExitStack() as undo:
         modules = Modules([trainer.model])
         if modules.has_shards and not trainer.is_fsdp_enabled:
+            require_room_for_shards()
             shards.start_alike(joined_communicator(trainer.args), modules)
             undo.enter_context(compat.as_sharded_at_load(trainer))
             undo.enter_context(trainer.model.register_load_state_dict_pre_hook(_take_shards))

@@ -31,6 +31,7 @@ from samestep.transformers.gathering import Gathering
 from samestep.transformers.objective import Objective
 from samestep.transformers.resuming import Checkpoints
 from samestep.transformers.stepping import Stepper, mean_of
+from samestep.transformers.versions import require_known_trainer
 
 
 class SameStepTrainer(Trainer):
@@ -82,6 +83,7 @@ class SameStepTrainer(Trainer):
         noise: Literal["sample", "micro_batch"] = "sample",
         **trainer_keywords: Any,
     ) -> None:
+        require_known_trainer()
         settings.refuse_overrides(type(self), SameStepTrainer, self._known_bases)
         require_count(count)
         if loss is not None:
