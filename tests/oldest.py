@@ -16,74 +16,75 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
-# The extras at their floors, and the other packages that the tests of those need.
+# The extras that are at their floors ("" is samestep's own dependencies), other extras that tests
+# use beside them, and other packages.
 STAGES = {
-    "core": (["lightning", "tensorboard", "wandb"], []),
-    "transformers": (["lightning", "tensorboard", "wandb", "transformers"], ["datasets", "peft"]),
-    "sentence-transformers": (["sentence-transformers"], ["peft"]),
-    "trl": (["trl"], ["peft"]),
+    "core": (["", "lightning", "tensorboard", "wandb"], [], []),
+    "transformers": (["transformers"], ["lightning", "tensorboard", "wandb"], ["datasets", "peft"]),
+    "sentence-transformers": (["sentence-transformers"], [], ["peft"]),
+    "trl": (["trl"], ["lightning", "sentence-transformers"], ["peft"]),
 }
 _ADDED_LATER = ("accelerate", "datasets", "peft", "sentence_transformers", "transformers", "trl")
 _RECORD = "SAMESTEP_OLDEST_RECORD"
 _WAITS = "waits for a later stage"
 
 
-def floors(project):
-    """Each package that a user's install may bring, with its floor."""
-    extras = project["optional-dependencies"]
-    lines = [line for name in extras.keys() - {"dev", "test"} for line in extras[name]]
-    found = set()
-    for each in map(Requirement, [*project["dependencies"], *lines]):
-        if each.name != project["name"]:
-            bounds = [Version(s.version) for s in each.specifier if s.operator == ">="]
+def floors(requirements):
+    found = {}
+    for each in map(Requirement, requirements):
+        if each.name != "samestep":
+            bounds = [bound.version for bound in each.specifier if bound.operator == ">="]
             if not bounds:
                 sys.exit(f"pyproject.toml gives {each.name} no floor.")
-            found.add((each.name, *bounds))
+            found[each.name] = bounds[0]
     return found
 
 
-def install(folder, python, extras, tools, direct):
-    """Returns the version of each direct dependency."""
+def uv(*arguments):
+    command = [sys.executable, "-m", "uv", *arguments, "--quiet"]
+    subprocess.run(command, cwd=ROOT, check=True)
 
-    def uv(*arguments):
-        command = [sys.executable, "-m", "uv", *arguments, "--quiet"]
-        subprocess.run(command, cwd=ROOT, check=True)
 
-    pins = folder / "floors.txt"
-    uv("venv", "--clear", "--python", python, folder)
-    lowest = ["--resolution=lowest-direct", "--no-annotate", "--no-header", "--output-file", pins]
-    chosen = [f"--extra={name}" for name in extras]
-    uv("pip", "compile", "pyproject.toml", "--python", folder, *chosen, *lowest)
+def install(folder, project, stage):
+    """The stage's own requirements at their floors, and the other direct ones as low as fits."""
+    own, others, tools = STAGES[stage]
+    groups = project["optional-dependencies"] | {"": project["dependencies"]}
+    pinned = floors(line for name in own for line in groups[name])
+    direct = {Requirement(line).name for lines in groups.values() for line in lines}
+    extras = [*filter(None, own), *others]
+    uv("venv", "--clear", "--python", project["requires-python"].removeprefix(">="), folder)
+    pins, lowest = folder / "floors.txt", folder / "lowest.txt"
+    pins.write_text("\n".join(map("==".join, pinned.items())))
+    options = [f"--extra={name}" for name in extras] + ["--resolution=lowest-direct", "-c", pins]
+    output = ["--no-annotate", "--no-header", "--output-file", lowest]
+    uv("pip", "compile", "pyproject.toml", "--python", folder, *options, *output)
     # The test tools may choose among the indirect ones.
-    lines = [line for line in pins.read_text().split() if line.partition("==")[0] in direct]
+    lines = [line for line in lowest.read_text().split() if line.partition("==")[0] in direct]
     pins.write_text("\n".join(lines))
     wanted = ["--editable", f".[test,{','.join(extras)}]", *tools]
-    uv("pip", "install", "--python", folder, "--constraint", pins, *wanted)
-    return dict(line.split("==") for line in lines)
+    uv("pip", "install", "--python", folder, "-c", pins, *wanted)
+    print(f"\n{stage}:", *lines, flush=True)
 
 
 def main(arguments):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    python = project["requires-python"].removeprefix(">=")
-    home, declared = ROOT / ".venv-oldest", floors(project)
+    staged = {name for own, _, _ in STAGES.values() for name in own}
+    if unstaged := project["optional-dependencies"].keys() - staged - {"dev", "test"}:
+        sys.exit(f"No stage tests the extras {sorted(unstaged)}. Add them to STAGES.")
+    home, failures = ROOT / ".venv-oldest", []
     record = home / "tests.json"
     record.unlink(missing_ok=True)
-    untested, failed = set(declared), []
-    for stage, (extras, tools) in STAGES.items():
-        versions = install(home / stage, python, extras, tools, {name for name, _ in declared})
-        untested -= {(name, Version(version)) for name, version in versions.items()}
-        print(f"\n{stage}:", ", ".join(map(" ".join, versions.items())), flush=True)
+    for stage in STAGES:
+        install(home / stage, project, stage)
         command = [home / stage / "bin/python", "-m", "pytest", "-p", "tests.oldest", *arguments]
         done = subprocess.run(command, cwd=ROOT, env=os.environ | {_RECORD: str(record)})
         if done.returncode not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            failed.append(f"Tests failed in the stage {stage}.")
-    failed += [f"No stage could install {name} {floor}." for name, floor in sorted(untested)]
+            failures.append(f"Tests failed in the stage {stage}.")
     outcomes = json.loads(record.read_text()) if record.exists() else {}
-    failed += [f"No stage could run {test}." for test, has_run in outcomes.items() if not has_run]
-    sys.exit("\n".join(failed) or None)
+    failures += [f"No stage could run {test}." for test, has_run in outcomes.items() if not has_run]
+    sys.exit("\n".join(failures) or None)
 
 
 class Stage:

@@ -26,7 +26,7 @@ TORCH_NAMES = {
     "torch.nn.modules.module": "Module._call_impl Module._compiled_call_impl",
     "torch.nn.utils.parametrizations": "_SpectralNorm",
     "torch.utils._python_dispatch": "TorchDispatchMode",
-    "torch.utils._pytree": "tree_leaves",
+    "torch.utils._pytree": "tree_leaves tree_map_only",
 }
 
 
