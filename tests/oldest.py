@@ -27,6 +27,7 @@ STAGES = {
     "trl": (["trl"], ["lightning", "sentence-transformers"], ["peft"]),
 }
 _ADDED_LATER = ("accelerate", "datasets", "peft", "sentence_transformers", "transformers", "trl")
+_TOOLS = {"dev", "test"}
 _RECORD = "SAMESTEP_OLDEST_RECORD"
 _WAITS = "waits for a later stage"
 
@@ -52,7 +53,7 @@ def install(folder, project, stage):
     own, others, tools = STAGES[stage]
     groups = project["optional-dependencies"] | {"": project["dependencies"]}
     pinned = floors(line for name in own for line in groups[name])
-    direct = {Requirement(line).name for lines in groups.values() for line in lines}
+    direct = floors(line for name in groups.keys() - _TOOLS for line in groups[name])
     extras = [*filter(None, own), *others]
     uv("venv", "--clear", "--python", project["requires-python"].removeprefix(">="), folder)
     pins, lowest = folder / "floors.txt", folder / "lowest.txt"
@@ -71,7 +72,7 @@ def install(folder, project, stage):
 def main(arguments):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     staged = {name for own, _, _ in STAGES.values() for name in own}
-    if unstaged := project["optional-dependencies"].keys() - staged - {"dev", "test"}:
+    if unstaged := project["optional-dependencies"].keys() - staged - _TOOLS:
         sys.exit(f"No stage tests the extras {sorted(unstaged)}. Add them to STAGES.")
     home, failures = ROOT / ".venv-oldest", []
     record = home / "tests.json"

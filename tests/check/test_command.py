@@ -40,7 +40,9 @@ def samestep_check(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
     (tmp_path / "train.py").write_text(TRAIN)
-    return lambda *words: CliRunner().invoke(check, words)
+    runner = CliRunner()
+    runner.mix_stderr = False  # As click 8.2 and later always have it.
+    return lambda *words: runner.invoke(check, words)
 
 
 @pytest.mark.parametrize(

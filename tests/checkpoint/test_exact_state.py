@@ -164,6 +164,8 @@ DTYPES = {
     for value in vars(torch).values()
     if isinstance(value, torch.dtype) and not re.search(r"\.q|int[1-7]$|bits16", str(value))
 }
+if torch.__version__ < "2.10":
+    DTYPES.remove(torch.float4_e2m1fn_x2)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

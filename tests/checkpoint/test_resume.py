@@ -113,7 +113,11 @@ def warm_up(optimizer, _):
         (lambda m: torch.optim.LBFGS(m.parameters(), lr=0.1, max_iter=2), None),
         (reference.sgd, lambda o, _: lr_scheduler.CyclicLR(o, 0.01, 0.1, 2)),
         (lambda m: torch.optim.Adam(m.named_parameters(), lr=torch.tensor(0.01)), cosine),
-        (adamw, lambda o, _: torch.optim.swa_utils.SWALR(o, 0.01)),
+        pytest.param(
+            adamw,
+            lambda o, _: torch.optim.swa_utils.SWALR(o, 0.01),
+            marks=pytest.mark.skipif(torch.__version__ < "2.10", reason="it saves a function"),
+        ),
     ],
 )
 def test_optimizers_and_schedulers_resume_to_the_bit(tmp_path, optimizer, schedule):

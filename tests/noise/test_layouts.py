@@ -152,7 +152,7 @@ def test_compiled_code_is_compiled_and_draws_the_same(backend):
             self.linear, self.dropout = nn.Linear(8, 8), nn.Dropout(0.3)
 
         def forward(self, x):
-            scale = 1 + torch.compiler.is_compiling() * marker
+            scale = 1 + marker if torch.compiler.is_compiling() else 1
             return self.dropout(self.linear(x)) + scale * torch.randn_like(x) * torch.rand(())
 
     def compiled(model, _):

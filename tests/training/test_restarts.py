@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+import torch
 
 import samestep as ss
 from tests import kill_at_random, noisy_job
@@ -150,6 +151,8 @@ def test_a_signal_to_one_rank_makes_all_save_together_and_exit(ranks, tmp_path, 
     ],
 )
 def test_a_signal_that_torchrun_passes_on_loses_no_step(tmp_path, number, flags):
+    if flags and torch.__version__ < "2.10":
+        pytest.skip("torchrun has no --signals-to-handle")
     launcher = torchrun(1, "--standalone", *flags)
     # A test run in the background inherits ignored signals, and a handled one is reset by `exec`.
     previous = signal.signal(number, lambda *_: None)

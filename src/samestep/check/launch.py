@@ -167,7 +167,7 @@ def _ports_in_use() -> set[int]:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                found += getattr(process, "net_connections", list)()
+                found += process.net_connections()
     return {each.laddr.port for each in found if each.laddr and not each.raddr}
 
 
