@@ -83,7 +83,8 @@ def test_ranks_form_a_group_on_loopback_and_the_cause_beats_gloos_echo(capsys):
 
     with pytest.raises(KeyError, match="the cause"):
         launch(work, 10, processes=2)
-    assert capsys.readouterr().out == "21 {'127.0.0.1'}\n" * 2
+    lines = capsys.readouterr().out.splitlines()  # torch 2.9 prints a line of its own.
+    assert [line for line in lines if not line.startswith("[Gloo]")] == ["21 {'127.0.0.1'}"] * 2
 
 
 def test_each_rank_gets_torchruns_variables_and_rank_0_answers(capsys, monkeypatch):

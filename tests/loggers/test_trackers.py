@@ -114,6 +114,7 @@ def test_the_users_wandb_run_keeps_replayed_steps_and_its_own_charts(tmp_path, w
         train(tmp_path / "a", run)
         resume_from_step_2(tmp_path / "a", "wandb")
         run.log({"mine": 8})
+    wandb.teardown()  # An older W&B may not have written the file before.
     [file] = wandb_files(tmp_path)
     curves = wandb_curves(file)
     assert curves["train/loss"] == true_losses() + true_losses()[2:]
@@ -136,6 +137,7 @@ def test_a_name_is_no_pattern(tmp_path, wandb):
             for step in run:
                 step.log(**row)
         tracker.log({"top1": 5}, step=100)
+    wandb.teardown()
     curves = {name: [(step, value) for step in range(1, 7)] for name, value in row.items()}
     [file] = wandb_files(tmp_path)
     assert wandb_curves(file) == curves | {"top1": [(100, 5)]}
