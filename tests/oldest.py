@@ -26,8 +26,9 @@ STAGES = {
     "sentence-transformers": (["sentence-transformers"], [], ["peft"]),
     "trl": (["trl"], ["lightning", "sentence-transformers"], ["peft"]),
 }
+_IN_EVERY_STAGE = ("torch", "transformers")
+"""At their floors wherever they are installed."""
 _ADDED_LATER = ("accelerate", "datasets", "peft", "sentence_transformers", "transformers", "trl")
-_TOOLS = {"dev", "test"}
 _RECORD = "SAMESTEP_OLDEST_RECORD"
 _WAITS = "waits for a later stage"
 
@@ -49,30 +50,23 @@ def uv(*arguments):
 
 
 def install(folder, project, stage):
-    """The stage's own requirements at their floors, and the other direct ones as low as fits."""
     own, others, tools = STAGES[stage]
     groups = project["optional-dependencies"] | {"": project["dependencies"]}
-    pinned = floors(line for name in own for line in groups[name])
-    direct = floors(line for name in groups.keys() - _TOOLS for line in groups[name])
-    extras = [*filter(None, own), *others]
+    below = floors([*groups[""], *groups["transformers"]])
+    pins = {name: below[name] for name in _IN_EVERY_STAGE}
+    pins |= floors(line for name in own for line in groups[name])
+    lines = [*map("==".join, pins.items())]
     uv("venv", "--clear", "--python", project["requires-python"].removeprefix(">="), folder)
-    pins, lowest = folder / "floors.txt", folder / "lowest.txt"
-    pins.write_text("\n".join(map("==".join, pinned.items())))
-    options = [f"--extra={name}" for name in extras] + ["--resolution=lowest-direct", "-c", pins]
-    output = ["--no-annotate", "--no-header", "--output-file", lowest]
-    uv("pip", "compile", "pyproject.toml", "--python", folder, *options, *output)
-    # The test tools may choose among the indirect ones.
-    lines = [line for line in lowest.read_text().split() if line.partition("==")[0] in direct]
-    pins.write_text("\n".join(lines))
-    wanted = ["--editable", f".[test,{','.join(extras)}]", *tools]
-    uv("pip", "install", "--python", folder, "-c", pins, *wanted)
+    (folder / "floors.txt").write_text("\n".join(lines))
+    wanted = ["--editable", f".[{','.join(filter(None, ['test', *own, *others]))}]", *tools]
+    uv("pip", "install", "--python", folder, "--constraint", folder / "floors.txt", *wanted)
     print(f"\n{stage}:", *lines, flush=True)
 
 
 def main(arguments):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     staged = {name for own, _, _ in STAGES.values() for name in own}
-    if unstaged := project["optional-dependencies"].keys() - staged - _TOOLS:
+    if unstaged := project["optional-dependencies"].keys() - staged - {"dev", "test"}:
         sys.exit(f"No stage tests the extras {sorted(unstaged)}. Add them to STAGES.")
     home, failures = ROOT / ".venv-oldest", []
     record = home / "tests.json"
@@ -106,7 +100,7 @@ class Stage:
         report = yield
         if self._put_off(report):
             self._has_run.setdefault(report.nodeid, False)
-        else:
+        elif report.nodeid in self._has_run:
             self._has_run[report.nodeid] = True
         return report
 

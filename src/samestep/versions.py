@@ -7,7 +7,7 @@ from typing import Any
 
 from samestep.errors import SamestepError
 
-TESTED = {"torch": "2.9 to 2.16", "transformers": "5.3 to 5.27"}
+TESTED = {"torch": "2.9 to 2.16", "transformers": "5.19 to 5.27"}
 
 # Those that the core imports or calls, by their owner. A test finds any that is left out.
 TORCH_NAMES = {

@@ -69,13 +69,13 @@ def require_known_trainer() -> None:
 
 
 def require_room_for_shards() -> None:
-    """An older Trainer would put DDP around a model that the user has sharded."""
+    """Without these, Trainer would put DDP around a model that the user has sharded."""
     names = {"is_distributed_loading_by_transformers", "_sync_replicated_trainable_parameters"}
     if not names <= _names_reached(Trainer, "train"):
         raise unsupported(
             "transformers",
-            "its Trainer takes no model that is already sharded, as that of 5.19 does (Trainer's "
-            "own `fsdp` setting needs no such thing)",
+            "its Trainer has no `is_distributed_loading_by_transformers`, which keeps it from "
+            "wrapping a model that is already sharded",
         )
 
 
