@@ -36,7 +36,7 @@ NEWEST_PYTHON ?= 3.15
 test-newest: .venv-uv/.uv
 	.venv-uv/bin/uv venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
 	.venv-uv/bin/uv pip install --quiet --python .venv-newest --upgrade --editable ".[dev]"
-	@.venv-uv/bin/uv pip tree --quiet --python .venv-newest --package samestep --depth 1
+	@.venv-uv/bin/uv pip tree --python .venv-newest --package samestep --depth 1
 	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev

@@ -208,8 +208,7 @@ def refuse_padded_loader(micro_batches: Any, processes: int) -> None:
 
 def refuse_read_padded_loaders(modules: Sequence[nn.Module], processes: int) -> None:
     """Refuses one that was read, since batches do not say where they came from. Slow."""
-    is_prepared = any(is_fabric_module(m) or "_is_accelerate_prepared" in vars(m) for m in modules)
-    if not is_prepared or processes == 1 or not _has_read_padded_loader(processes):
+    if processes == 1 or not _is_prepared(modules) or not _has_read_padded_loader(processes):
         return
     gc.collect()  # It may be garbage from an earlier experiment.
     if _has_read_padded_loader(processes):
@@ -218,6 +217,14 @@ def refuse_read_padded_loaders(modules: Sequence[nn.Module], processes: int) -> 
             f"many, so they would count twice. {_OWN_SHARE} If that loader is for validation, "
             "give its dataset to `evaluate`."
         )
+
+
+def _is_prepared(modules: Sequence[nn.Module]) -> bool:
+    if any(is_fabric_module(m) or "_is_accelerate_prepared" in vars(m) for m in modules):
+        return True
+    # Accelerate 1.12 does not mark a model that it has put in DDP.
+    kinds, own = _classes("Accelerator", "accelerate.accelerator"), set(map(id, modules))
+    return bool(kinds) and any(own & set(map(id, each._models)) for each in _alive(kinds))
 
 
 def _has_read_padded_loader(processes: int) -> bool:
