@@ -18,7 +18,9 @@ from samestep.versions import require_attributes, unsupported
 # From each method, the methods that it must lead to.
 HOOKS = {
     (Trainer, "train"): "set_initial_training_values _init_training_state _run_epoch "
-    "_load_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler _load_from_checkpoint _load_best_model",
+    (Trainer, "_load_from_checkpoint"): "_issue_warnings_after_load",
+    (Trainer, "_load_best_model"): "_issue_warnings_after_load",
     (Trainer, "_run_epoch"): "get_batch_samples training_step _track_num_input_tokens "
     "_clip_grad_norm _get_grad_norm _maybe_log_save_evaluate",
     (Trainer, "_maybe_log_save_evaluate"): "log _evaluate _save_checkpoint",
