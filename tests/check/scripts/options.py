@@ -1,6 +1,7 @@
 """What the scripts here share: a layout, and a list of variations to switch on."""
 
 import argparse
+import multiprocessing
 import os
 
 import torch
@@ -37,3 +38,7 @@ def points(count, seed=0, width=10, classes=4):
 def mlp(*middle, width=10, classes=4):
     nn = torch.nn
     return nn.Sequential(nn.Linear(width, 24), *middle, nn.Tanh(), nn.Linear(24, classes))
+
+
+# The scripts have no `__main__` guard, which the default method of Python 3.14 would need.
+multiprocessing.set_start_method("fork", force=True)
