@@ -18,13 +18,14 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
+_CORE = ["lightning", "tensorboard", "wandb"]
 # The extras that are at their floors ("" is samestep's own dependencies), other extras that tests
 # use beside them, and other packages.
 STAGES = {
-    "core": (["", "lightning", "tensorboard", "wandb"], [], []),
-    "transformers": (["transformers"], ["lightning", "tensorboard", "wandb"], ["datasets", "peft"]),
-    "sentence-transformers": (["sentence-transformers"], [], ["peft"]),
-    "trl": (["trl"], ["lightning", "sentence-transformers"], ["peft"]),
+    "core": (["", *_CORE], [], []),
+    "transformers": (["transformers"], _CORE, ["datasets", "peft"]),
+    "sentence-transformers": (["sentence-transformers"], _CORE, ["peft"]),
+    "trl": (["trl"], [*_CORE, "sentence-transformers"], ["peft"]),
 }
 _IN_EVERY_STAGE = ("torch", "transformers")
 """At their floors wherever they are installed."""
