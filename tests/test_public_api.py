@@ -70,6 +70,7 @@ SUBMODULES = {
         "tail=None, shuffle=None, seed=None, sampling_weights=None, norm_group=None, "
         "on_nonfinite='raise', audit=True, accept=(), noise='sample', **trainer_keywords"
     },
+    "sentence_transformers": {"SameStepSentenceTransformerTrainer": None},
     "trl": {"SameStepSFTTrainer": None, "SameStepDPOTrainer": None},
     "testing": {
         "assert_layout_invariant": "command, layouts, *, steps=None, accept=(), timeout=180.0, "
@@ -130,6 +131,7 @@ def test_the_library_imports_no_framework():
     loaded = set(imports_of("from samestep import *").split())
     assert "torch" in loaded
     assert not loaded & {"lightning", "transformers", "accelerate", "wandb", "tensorboard"}
+    assert "torch._dynamo" not in loaded  # It takes seconds.
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,13 @@ class WithBalance(Tensor):
         return made
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        # As a decorator it would import dynamo, which takes seconds, into every run.
+        return torch.compiler.disable(cls._apply)(func, args, kwargs or {})
+
+    @classmethod
+    def _apply(cls, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
         # Before the operation, which may write to its first argument.
         split = _split(_IN_PLACE.get(name, name), func, args, kwargs)
         plain, kwargs = tree_map_only(WithBalance, lambda each: each.value, (args, kwargs))
