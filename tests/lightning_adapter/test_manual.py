@@ -325,6 +325,16 @@ def keeps_them_in_a_variable(self, step):
     step.backward(lambda batch: self.critic(torch.cat([batch[0], fakes])).mean())
 
 
+def keeps_a_number(self, step):
+    def maker_loss(batch):
+        loss = self.maker_loss(batch)
+        self.balance = self.maker(batch[1]).mean().item()
+        return loss
+
+    step.backward(maker_loss)
+    self.rate = 0.1 * self.balance
+
+
 def couples_the_second(self, step):
     def loss(power, batch):
         return self.critic(batch[0]).mean() ** power
@@ -354,6 +364,7 @@ REFUSED = {
     "trains nothing that is returned": lambda self, step: self.fake_loss,
     "called inside a loss": lambda self, step: step.backward(lambda _: step.backward(len)),
     "`Changed.fakes` was set by a loss": keeps_the_fakes,
+    "`Changed.balance` was set by a loss": keeps_a_number,
     "`fakes` was set by a loss": keeps_them_in_a_variable,
     r"backward 2\) is cut .* grouped differently": couples_the_second,
     "stepped inside a loss": steps_in_the_loss,

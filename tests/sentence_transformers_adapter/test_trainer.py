@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import deque
 from functools import partial
 
 import pytest
@@ -254,6 +255,31 @@ def resumable(folder, rows, sampler="no_duplicates", **resume):
     data, model = repeating(2, score), encoder(dropout=0.1)
     trainer = ours(folder, Scaled, data, args, model, eval_dataset=data, audit=False)
     return outcome(trainer, **resume)
+
+
+class Banked(torch.nn.Module):
+    """It warms up, keeps earlier negatives, and needs more than four samples for the hardest."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.calls, self.bank = model, 0, deque(maxlen=2)
+
+    def forward(self, columns, labels):
+        first, second = (self.model(column)["sentence_embedding"] for column in columns)
+        scores = first @ torch.cat([second, *self.bank]).T
+        self.bank.append(second.detach())
+        self.calls += 1
+        return (scores.topk(5).values.mean() - scores.diag().mean()) * self.calls / 40
+
+
+def test_a_loss_keeps_its_counter_and_its_bank_through_a_resume(tmp_path):
+    data, args = texts(2, size=18), {"save_strategy": "steps", "save_steps": 1}
+    trainer = ours(tmp_path, Banked, data, args, batch_size=6)
+    unbroken = outcome(trainer)
+    expected = outcome(stock(tmp_path / "stock", Banked, data, steps_of(trainer)))
+    assert_same(unbroken, expected, names=LOGGED)
+    resumed = ours(tmp_path / "later", Banked, data, args, batch_size=6, micro_batch=2)
+    assert_same(outcome(resumed, resume_from_checkpoint=f"{tmp_path}/checkpoint-2"), unbroken)
 
 
 def test_a_resume_on_another_layout(tmp_path, ranks):

@@ -1,4 +1,4 @@
-"""Keeps one update of a step from using a tensor that an earlier one's loss has left behind.
+"""Keeps one update of a step from using a value that an earlier one's loss has left behind.
 
 A GAN often stores its generated batch for the second loss. Here it would be the last
 micro-batch's, and nothing else shows that: the second loss is the same for every cut of its own.
@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from samestep.data.batches import tensors_in
+import numpy as np
+from torch import Tensor
+
+from samestep.data.batches import leaves_in
 from samestep.engine.audit.variables import Variables
 from samestep.errors import InputError
 from samestep.lightning.losses import users_function
@@ -18,7 +21,7 @@ from samestep.modules.attributes import Attributes
 
 
 class _Withheld:
-    """Takes the place of such a tensor, and raises when it is used."""
+    """Takes the place of such a tensor or number, and raises when it is used."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -38,7 +41,8 @@ class _Withheld:
 
     __getitem__ = __iter__ = __len__ = __float__ = __neg__ = __lt__ = __gt__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = _refuse
-    __truediv__ = __rtruediv__ = __pow__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __le__ = __ge__ = __abs__ = __round__ = _refuse
+    __bool__ = __format__ = _refuse
 
     @classmethod
     def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
@@ -64,7 +68,7 @@ class Leftovers:
         variables.read()
         for name, store, key, _ in list(before.replaced()):
             value = store[key]
-            if tensors_in(value):
+            if any(isinstance(leaf, Tensor | np.ndarray | float) for leaf in leaves_in(value)):
                 store[key] = _Withheld(name.removeprefix("SimpleNamespace."))
                 self._held.append((variables, store, key, value))
         variables.write()

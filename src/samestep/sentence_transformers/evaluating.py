@@ -36,7 +36,7 @@ def losses_over(
                 f"The evaluation loader's {settings.sampler_name(batching)} would be dropped, or "
                 "its datasets mixed. Pass `evaluate` plain datasets, and no sampler of your own."
             )
-        loss, modules = StepLoss(trainer, dataset, model), Modules([model])
+        loss, modules = StepLoss.of(trainer, dataset, model), Modules([model])
         adds_up = "batch_tokens" in keywords
         lengths = planning.lengths_of(trainer, dataset, adds_up=adds_up, is_exact=adds_up)
         layout = make_layout(comm, modules, batching.batch_size, None, lengths)

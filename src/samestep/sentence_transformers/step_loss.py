@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from sentence_transformers import SentenceTransformerTrainer
@@ -34,8 +34,17 @@ class StepLoss:
     `wrapped` is what runs the trainer's model: itself, or its compiled or DDP form.
     """
 
-    def __init__(self, trainer: Any, dataset: Any, wrapped: nn.Module) -> None:
-        batch, loss = collated(trainer, first_rows(dataset, _TRIAL_ROWS)), trainer.loss
+    @classmethod
+    def of(cls, trainer: Any, dataset: Any, wrapped: nn.Module) -> Self:
+        try:
+            return cls(trainer, dataset, wrapped, _TRIAL_ROWS)
+        except InputError:
+            raise
+        except (RuntimeError, IndexError, ValueError):  # It may take the hardest five negatives.
+            return cls(trainer, dataset, wrapped, trainer.get_total_train_batch_size(trainer.args))
+
+    def __init__(self, trainer: Any, dataset: Any, wrapped: nn.Module, samples: int) -> None:
+        batch, loss = collated(trainer, first_rows(dataset, samples)), trainer.loss
         loss = loss[batch["dataset_name"]] if isinstance(loss, dict) else loss
         kinds.refuse_unsupported(loss)
         if getattr(loss, "model", trainer.model) is not trainer.model:
@@ -177,7 +186,8 @@ class StepLoss:
     @contextmanager
     def _trying(self) -> Iterator[None]:
         """With no dropout in the encoders, and the same draws in the loss each time."""
-        with preserved(), self._snapshot().undoing(), torch.no_grad():
+        with preserved(), ExitStack() as undo, self._snapshot() as before, torch.no_grad():
+            undo.callback(before.restore)
             for encoder in self._replay.encoders:
                 for child in encoder.children():
                     child.eval()

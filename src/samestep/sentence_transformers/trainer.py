@@ -18,7 +18,14 @@ from samestep.errors import InputError, warn
 from samestep.integrations.plans import is_shuffled
 from samestep.losses.terms import Loss
 from samestep.modules.wrappers import Modules
-from samestep.sentence_transformers import compat, evaluating, kinds, loss_state, planning
+from samestep.sentence_transformers import (
+    compat,
+    evaluating,
+    kinds,
+    loss_attributes,
+    loss_state,
+    planning,
+)
 from samestep.sentence_transformers.step_loss import StepLoss
 from samestep.transformers import SameStepTrainer, settings
 from samestep.transformers.compat import replaced
@@ -66,6 +73,7 @@ class SameStepSentenceTransformerTrainer(
         super().__init__(model, args, train_dataset, eval_dataset, loss, *more, **keywords)
         self._refuse_unsupported()
         self._check_drop_last()
+        self._first_numbers = loss_attributes.numbers_of(self)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self._refuse_unsupported()
@@ -99,10 +107,12 @@ class SameStepSentenceTransformerTrainer(
         super().save_model(output_dir, _internal_call)
         if self._stepper and output_dir and _internal_call and self.args.should_save:
             loss_state.save(self, output_dir)
+            loss_attributes.save(self, output_dir, self._first_numbers)
 
     def _load_from_checkpoint(self, checkpoint_path: str) -> None:  # type: ignore[override]
         super()._load_from_checkpoint(checkpoint_path)
         loss_state.load(self, checkpoint_path)
+        loss_attributes.load(self, checkpoint_path)
 
     def _lengths_of(self, dataset: Any) -> Any:
         dataset_size(dataset)
@@ -139,7 +149,7 @@ class SameStepSentenceTransformerTrainer(
         model.train()
         # Not before the first step, since Trainer wraps the model and loads its weights late.
         for source in () if self._losses else sources:
-            loss = StepLoss(self, source, model)
+            loss = StepLoss.of(self, source, model)
             self._next_loss = loss.for_engine
             self._losses.append((loss, self._make_objective()))
         first = stepper.feed.step(number).samples.indices[0]

@@ -26,6 +26,7 @@ from samestep.engine.audit.noise import Noise
 from samestep.engine.audit.operations import Journal, Operations
 from samestep.engine.audit.rounding import Rounding
 from samestep.engine.audit.samples import read_samples
+from samestep.engine.experts import Experts
 from samestep.errors import InputError, line_of
 from samestep.losses.balance import WithBalance
 from samestep.losses.terms import Kept, Mean, rows_of
@@ -258,6 +259,8 @@ def _aside(modules: Modules) -> Iterator[None]:
         )
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
+        if (experts := Experts(is_accepted=True)).are_in(modules):
+            undo.enter_context(experts.balancing(lambda: False))
         for layer in modules.of_type(_BatchNorm):
             layer.training = False  # One sample has no statistics.
         for parameter, gradient in gradients.items():
