@@ -18,7 +18,7 @@ def train(weight_at, extra):
     def loss(x):
         return ss.Mean.from_mean(model(x).square().mean() + weight * extra(model(x)), len(x))
 
-    plan = ss.Plan(12, batch_size=12, steps=9)
+    plan = ss.Plan(12, batch_size=12, steps=17)
     with ss.Run(plan, data, state={"net": learner}, micro_batch=4) as run:
         for step in run:
             weight = weight_at(step.number)
@@ -37,6 +37,15 @@ def balance(scores):
 def test_a_coupled_part_stops_the_run(weight_at, step):
     with pytest.raises(ss.SamestepError, match=f"Step {step} .*coupled"):
         train(weight_at, balance)
+
+
+def test_a_branch_that_begins_later_is_found_by_the_next_audit():
+    numbers = []
+    with pytest.raises(ss.SamestepError, match=r"Step 16 .*coupled"):
+        train(
+            lambda number: numbers.append(number) or 1,
+            lambda scores: balance(scores) if numbers[-1] > 5 else scores.mean(),
+        )
 
 
 def test_a_part_that_stays_off_or_is_right_does_not():

@@ -27,6 +27,7 @@ from samestep.modules.wrappers import Modules
 from samestep.rng.generators import preserved
 
 _MOST_AUDITS, _MOST_RETRIES, _CHOICES_IN_A_STEP = 8, 3, 3
+_FIRST_REPEAT, _REPEAT_FACTOR = 16, 4
 # Of all that a forward pass allocates, which is well above its peak.
 _BYTES_FOR_MANY, _MANY_ROWS = 32 << 20, 256
 
@@ -40,7 +41,7 @@ class _Verdict(NamedTuple):
 
 
 class Auditor:
-    """Audits each loss function once, and again when it gains a term or while a part weighs 0."""
+    """Audits each loss function at first, when it gains a term, and then ever more seldom."""
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class Auditor:
         """That of the latest step's function."""
         self._due: set[Any] = set()
         self._due_at: dict[Any, tuple[int, int]] = {}
-        """For a function with a part that weighed 0: the step to look again at, and the wait."""
+        """For each function, the step to look again at, and the wait if a part weighed 0."""
         self._audited: PlannedStep | None = None
         self.saw_noise = False
         self._audits = self._retries = self._choices = 0
@@ -70,7 +71,7 @@ class Auditor:
         step = job.step
         code = self._code = code_of(job.function)
         is_new = (code not in self._seen or code in self._due) and self._audits < _MOST_AUDITS
-        if not is_new and code not in self._due_at:
+        if not is_new and not (step.is_cut and code in self._due_at):
             return
         assert isinstance(step, PlannedStep)
         due_at, wait = self._due_at.get(code, (0, 0))
@@ -89,20 +90,20 @@ class Auditor:
             if NO_GRADIENT not in findings:
                 break
         self._audits += is_new
-        self._due_at.pop(code, None)
-        if saw_zero_weight:
-            wait = max(1, 2 * wait)
-            self._due_at[code] = step.number + wait, wait
+        wait = max(1, 2 * wait) if saw_zero_weight else 0
+        # A loss may come to couple its samples, as a hinge on a batch's mean does.
+        later = step.number + wait if wait else max(_FIRST_REPEAT, _REPEAT_FACTOR * step.number)
+        self._due_at[code] = later, wait
         self._seen.setdefault(code, set()).update(keys)
         self._due.discard(code)
         self._side_effects.learn(job.modules, effects.lines, effects.caches)
         is_last = self._retries == _MOST_RETRIES or step.number == step.feed.plan.steps
         for finding in effects.findings + findings:
-            if finding == NO_GRADIENT and not is_last:
+            if finding == NO_GRADIENT and is_new and not is_last:
                 self._findings.suppose(finding)
                 self._retries += 1
                 self._due.add(code)
-            else:
+            elif is_new or finding.is_fault:
                 self._findings.add(finding)
 
     def looks_again(self, job: Job) -> bool:

@@ -43,8 +43,8 @@ _CAUSES = {
     ),
     COUPLED: (
         "its samples are coupled",
-        "Compute a contrastive loss or a statistic over the batch with `Joint(encode, combine)` in "
-        "a `Run`. Keep attention inside each packed sample. Mask single samples rather than skip a "
+        "Compute a contrastive loss or a statistic over the batch with `Joint(encode, combine)`. "
+        "Keep attention inside each packed sample. Mask single samples rather than skip a "
         f"batch. {MIXING}",
     ),
 }
