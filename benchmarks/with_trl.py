@@ -18,7 +18,7 @@ from benchmarks.texts import LONGEST, Tokens
 from benchmarks.trainers import QUIET_TRAINER
 from benchmarks.workload import Contender, Entry, Workload
 
-OURS, DEFAULT, SMALL = "samestep", "TRL, default", "samestep, in the memory of one sample"
+OURS, DEFAULT, SMALL = "samestep", "TRL, default", "samestep, tokens of one sample"
 _PADDING, _END = "<pad>", "<end>"
 
 
