@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from samestep.arguments import Integers
+from samestep.data.budget import fair_drop, fill, fill_evenly
 from samestep.data.order import Order
-from samestep.data.packing import fair_drop, fill, fill_evenly
 
 # Computing an order has a fixed cost that would dominate small steps, so it is done ahead.
 _READ_AHEAD = 1 << 12

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from samestep import arguments
+from samestep.data.budget import fill
 from samestep.data.feed import Feed
-from samestep.data.packing import fill
 from samestep.data.plan import StepSamples
 from samestep.data.planned import PlannedStep
 from samestep.data.source import Collate, Source, dataset_size
