@@ -19,7 +19,8 @@ from benchmarks.cases import RAGGED, Settings, corpus
 from benchmarks.processes import Job
 from benchmarks.report import table, verdict
 from samestep.arguments import Integers
-from samestep.data.cut import Layout, cost, cut
+from samestep.data.cut import cost, cut
+from samestep.data.layout import Layout
 
 
 class Finding(NamedTuple):

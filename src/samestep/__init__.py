@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep.checkpoint.weights import load_weights
+    from samestep.data.pack import pack
     from samestep.data.plan import Plan
     from samestep.distributed.joining import device, is_main
     from samestep.distributed.launch.launcher import launch
@@ -34,11 +35,13 @@ __all__ = [
     "is_main",
     "launch",
     "load_weights",
+    "pack",
 ]
 
 # Names load on first use, so that the command line and `Plan` start without torch.
 _HOMES = {
     "checkpoint.weights": ["load_weights"],
+    "data.pack": ["pack"],
     "data.plan": ["Plan"],
     "distributed.joining": ["device", "is_main"],
     "distributed.launch.launcher": ["launch"],

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from samestep.errors import InputError
 
 Integers = NDArray[np.int64]
+Limit = int | Literal["auto"] | None
 
 
 def whole_number(name: str, value: Any, *, least: int | None = 1) -> int:
@@ -28,6 +29,12 @@ def whole_number(name: str, value: Any, *, least: int | None = 1) -> int:
 
 def optional_whole_number(name: str, value: Any) -> int | None:
     return None if value is None else whole_number(name, value)
+
+
+def limit(name: str, value: Any) -> Limit:
+    if isinstance(value, str) and value != "auto":
+        raise InputError(f'`{name}` is {value!r:.60}. Pass a whole number, or "auto".')
+    return "auto" if isinstance(value, str) else optional_whole_number(name, value)
 
 
 def optional_seconds(name: str, value: Any) -> float | None:

@@ -1,10 +1,11 @@
-"""What samestep raises, warns with and stops on."""
+"""What samestep raises, warns with, says and stops on."""
 
 import inspect
 import os
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -108,6 +109,11 @@ def definition_of(function: Any) -> str:
     if code is None:
         return repr(function)[:60]
     return f"`{code.co_name}`, {line_of(code.co_filename, code.co_firstlineno)}"
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # The terminal may close before the signal to stop arrives.
+        print(f"samestep: {message}", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

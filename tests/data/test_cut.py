@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep.data.cut import Layout, cost, cut
+from samestep.data.cut import cost, cut
+from samestep.data.layout import Layout
 
 seeded = settings(derandomize=True, deadline=None, max_examples=400, database=None)
 

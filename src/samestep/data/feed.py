@@ -3,28 +3,32 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from samestep.arguments import Integers
 from samestep.data.batches import to_device
-from samestep.data.cut import Layout, Piece, cut
+from samestep.data.cut import Piece, cut
 from samestep.data.groups import group_sizes
 from samestep.data.history import History
+from samestep.data.layout import Layout
 from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.prefetch import Prefetcher, Workers
-from samestep.data.source import Drawn, Request, Source
+from samestep.data.source import Collated, Request, Source
 from samestep.data.step_input import MicroBatch
 from samestep.data.watch import Watch
 from samestep.devices.accelerator import has_streams, in_use
 from samestep.errors import InputError, SamestepError, raised_on_all_ranks, warn
 from samestep.noise.draws import Rows
+from samestep.noise.placement import Placement
 from samestep.noise.report import Report
 from samestep.noise.rules import Rules
 from samestep.rng import seeds
 from samestep.rng.keys import Keys, Purpose
+
+T = TypeVar("T")
 
 _ROWS_CUT_AHEAD = 1024
 # Each tensor from a worker holds a file descriptor until it is copied, as pinning also does.
@@ -49,7 +53,9 @@ class CutStep:
         self.samples = samples
         self.shares = cut(len(samples.indices), samples.lengths, layout)
         self.calls = calls_of(self.shares, rank, in_lockstep)
-        self.is_cut = sum(map(len, self.shares)) > 1
+        # Packing can go wrong in the same ways, even with one micro-batch.
+        is_packed = layout.packing is not None and len(samples.indices) > 1
+        self.is_cut = is_packed or sum(map(len, self.shares)) > 1
 
     @cached_property
     def _sample_keys(self) -> Keys:
@@ -61,6 +67,19 @@ class CutStep:
         return Request(
             self.samples.indices[positions], lambda: self._sample_keys[positions], collate_key
         )
+
+
+class Tuning(Protocol):
+    """Watches the first steps, and may change the layout between them."""
+
+    @property
+    def is_searching(self) -> bool: ...
+
+    def resume(self) -> None: ...
+
+    def timed(self, micro_batches: Iterator[T]) -> Iterator[T]: ...
+
+    def end_step(self, number: int) -> None: ...
 
 
 class Feed:
@@ -89,14 +108,17 @@ class Feed:
         self.history = history
         self.keys_by_sample = history.noise == "sample"
         """Whether noise is keyed by sample, and not by micro-batch."""
+        self.tuner: Tuning | None = None
+        self.has_shrunk = False
+        source.packing = layout.packing
         self._size = len(source.dataset)
         self._in_lockstep = in_lockstep
         self._cuts: dict[int, CutStep] = {}
         self._batches: dict[tuple[int, int], Any] = {}
         self._reports: dict[tuple[int, int], Report] = {}
+        self._placements: dict[tuple[int, int], Placement] = {}
         self._prefetcher: Prefetcher | None = None
         self._next = (0, 0)
-        self._has_warned = False
         # The default `collate` makes new tensors, which nothing else holds.
         is_on_cpu = device.type == "cpu" and not in_use()
         self._gives_away = source.collate is None and not workers and is_on_cpu
@@ -109,6 +131,8 @@ class Feed:
         self.history.load(saved)
         self.keys_by_sample = self.history.noise == "sample"
         self._start_over()  # `collate` may have drawn the other kind of noise.
+        if self.tuner:
+            self.tuner.resume()
 
     def step(self, number: int) -> CutStep:
         if number not in self._cuts:
@@ -120,12 +144,24 @@ class Feed:
                 rows, ahead = rows + max(len(samples.indices), _ROWS_CUT_AHEAD // 16), ahead + 1
         return self._cuts[number]
 
+    def end_step(self, number: int) -> None:
+        """Every rank must call."""
+        if self.tuner:
+            self.tuner.end_step(number)
+        self.release(number)
+
     def release(self, number: int) -> None:
         """Forget this step and those before it."""
         self._cuts = {n: step for n, step in self._cuts.items() if n > number}
         self._batches = {tag: batch for tag, batch in self._batches.items() if tag[0] > number}
         if self._reports:
             self._reports = {tag: each for tag, each in self._reports.items() if tag[0] > number}
+        if self._placements:
+            self._placements = {t: each for t, each in self._placements.items() if t[0] > number}
+
+    def placement(self, number: int, ordinal: int) -> Placement | None:
+        """That of a micro-batch that is loaded, if `pack` has shared its rows."""
+        return self._placements.get((number, ordinal))
 
     def collate_reports(self, number: int) -> list[Report]:
         """What `collate` drew for the batches of this step that are loaded."""
@@ -178,12 +214,19 @@ class Feed:
                 self.close()  # The stream has moved past the request that failed.
                 raise
             if self._next[0] == number:
-                if type(batch) is Drawn:
-                    batch, self._reports[self._next] = batch
+                if type(batch) is Collated:
+                    batch = self._unwrapped(batch, *self._next)
                 if self.workers and self._next[1] >= _SHARED_BATCHES and self.device.type == "cpu":
                     batch = to_device(batch, self.device)
                 self._batches[self._next] = batch
         return self._batches[wanted]
+
+    def _unwrapped(self, collated: Collated, number: int, index: int) -> Any:
+        if collated.report:
+            self._reports[number, index] = collated.report
+        if collated.placement:
+            self._placements[number, self.step(number).calls[index].ordinal] = collated.placement
+        return collated.batch
 
     def _require_same_size(self, number: int) -> None:
         if (size := len(self.source.dataset)) != self._size:
@@ -225,11 +268,10 @@ class Feed:
         """Halve the limits from this step on. Every rank calls it with the same arguments."""
         step = self.step(number)
         [positions] = (p.positions for share in step.shares for p in share if p.ordinal == ordinal)
-        lengths = step.samples.lengths
-        rows, longest = len(positions), None if lengths is None else int(lengths[positions].max())
-        smaller = self.layout.halved(rows, longest)
-        name = "micro_batch" if longest is None else "micro_tokens"
-        setting = f"`{name}={getattr(smaller, name)}`"
+        rows, lengths = len(positions), step.samples.lengths
+        own = None if lengths is None else lengths[positions].tolist()
+        name, limit = self.layout.halved(rows, own)
+        setting = f"`{name}={limit}`"
         problem = f"Step {number}: a micro-batch of {rows} sample(s) ran out of memory."
         if (group := self.layout.norm_group) and len(group_sizes(rows, group)) == 1:
             fix = (
@@ -244,15 +286,18 @@ class Feed:
         if self.layout.bitwise:
             fix = f"A smaller cut would change the bits, so set it yourself: {setting} or less."
             raise raised_on_all_ranks(SamestepError(f"{problem} {fix}"))
-        if self.rank == 0 and not self._has_warned:
+        is_expected = self.tuner is not None and self.tuner.is_searching
+        if self.rank == 0 and not (self.has_shrunk or is_expected):
             warn(f"{problem} The step is redone, and the run goes on, with {setting} or less.")
-        self._has_warned = True
-        self.layout = smaller
-        self._start_over()
+        self.has_shrunk = True
+        self.take_layout(self.layout.limited(name, limit))
 
     def keep_groups_apart(self) -> None:
         """Give each of BatchNorm's groups a micro-batch, from now on. Every rank must call."""
-        self.layout = replace(self.layout, groups_apart=True)
+        self.take_layout(replace(self.layout, groups_apart=True))
+
+    def take_layout(self, layout: Layout) -> None:
+        self.layout, self.source.packing = layout, layout.packing
         self._start_over()
 
     def _start_over(self) -> None:

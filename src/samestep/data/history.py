@@ -20,6 +20,8 @@ class History:
     """Whether the run began before noise could be keyed by sample, and so goes on without."""
     has_normalised: bool = False
     """Whether BatchNorm has trained with no groups."""
+    limit: dict[str, Any] | None = None
+    """What "auto" came to, and on which machine."""
 
     @property
     def noise(self) -> str:
@@ -29,8 +31,10 @@ class History:
         """With the plan's `membership`. Until BatchNorm has trained, a run may yet take groups."""
         is_open = plan["norm_group"] is None and not self.has_normalised
         plan = {name: value for name, value in plan.items() if name != "norm_group" or not is_open}
-        return {"plan": plan, "noise": self.noise, "keeps_noise": self.keeps_noise}
+        facts = {"plan": plan, "noise": self.noise, "keeps_noise": self.keeps_noise}
+        return facts | {"auto_limit": self.limit} if self.limit else facts
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.keeps_noise = saved.get("keeps_noise", True)
         self.has_normalised = "norm_group" in saved["plan"]
+        self.limit = saved.get("auto_limit")

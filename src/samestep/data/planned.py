@@ -39,6 +39,10 @@ class PlannedStep:
         return self.feed.plan.samples(self.number)
 
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
+        tuner = self.feed.tuner
+        return tuner.timed(self._micro_batches()) if tuner else self._micro_batches()
+
+    def _micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
         for index, micro_batch in enumerate(self.feed.step(self.number).calls):
             batch = self.feed.on_device(self.number, index)
             self.seed_model(micro_batch)
@@ -58,6 +62,8 @@ class PlannedStep:
                 feed.plan.seed, Purpose.MODEL, self.number, self.update, positions, self._lengths
             )
             self.draws = Draws(feed.source.rules, rows)
+            if feed.layout.packing:
+                self.draws.placement = feed.placement(self.number, micro_batch.ordinal)
 
     def take_rules(self, rules: Rules) -> None:
         self.feed.take_rules(rules)

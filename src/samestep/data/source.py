@@ -9,10 +9,13 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from samestep.arguments import Integers
 from samestep.data.batches import stack
+from samestep.data.pack import Packer
+from samestep.data.packing import Packing
 from samestep.errors import InputError
 from samestep.noise import kernels
 from samestep.noise.draws import Draws, Rows
 from samestep.noise.evaluating import Evaluated, evaluation_rows
+from samestep.noise.placement import Placement
 from samestep.noise.report import Report
 from samestep.noise.rules import Rules
 from samestep.rng import seeds
@@ -33,11 +36,12 @@ class Request(NamedTuple):
     """What keys the noise of `collate`, if that is keyed by sample."""
 
 
-class Drawn(NamedTuple):
-    """A batch whose `collate` drew noise."""
+class Collated(NamedTuple):
+    """A batch whose `collate` drew noise, or shared rows among samples."""
 
     batch: Any
-    report: Report
+    report: Report | None
+    placement: Placement | None
 
 
 def evaluation_request(seed: int, indices: Integers, *, keys_by_sample: bool) -> Request:
@@ -80,6 +84,7 @@ class Source:
         self.collate = None if collate is default_collate else collate
         self.rules = Rules()
         """Of all the run's draws. They are here because workers get a copy of the source."""
+        self.packing: Packing | None = None
         self._draws = False
 
     def load(self, request: Request) -> Any:
@@ -91,21 +96,25 @@ class Source:
         samples = self.samples(request)
         if self.collate is not None:
             seed_all(request.collate_key)
-            if request.rows is None:
-                return self.collate(samples)
-            if request.rows.purpose == Purpose.EVALUATION:
-                with Evaluated(request.rows):
-                    return self.collate(samples)
-            kernels.install()
-            with Draws(self.rules, request.rows) as draws:
-                batch = self.collate(samples)
-            report = draws.report(looks_at_generators=True)
-            return batch if report is None or batch is None else Drawn(batch, report)
+            with Packer(self.packing, len(request.indices)) as packer:
+                return self._collated(self.collate, samples, request.rows, packer)
         try:
             return stack(samples)
         except (RuntimeError, TypeError, ValueError) as error:
             error.add_note("If the samples differ in size, pass a `collate` that pads them.")
             raise
+
+    def _collated(self, collate: Collate, samples: Any, rows: Rows | None, packer: Packer) -> Any:
+        if rows is None:
+            return collate(samples)
+        if rows.purpose == Purpose.EVALUATION:
+            with Evaluated(rows):
+                return collate(samples)
+        kernels.install()
+        with Draws(self.rules, rows) as draws:
+            batch = collate(samples)
+        found = draws.report(looks_at_generators=True), packer.placement
+        return Collated(batch, *found) if any(found) and batch is not None else batch
 
     def samples(self, request: Request) -> list[Any]:
         indices = request.indices.tolist()

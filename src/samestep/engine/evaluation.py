@@ -7,15 +7,17 @@ from itertools import pairwise
 from typing import Any
 
 from samestep.arguments import Integers
-from samestep.data.cut import Layout, cut
+from samestep.data.cut import cut
 from samestep.data.evaluated import EvaluatedGroup
 from samestep.data.feed import calls_of
+from samestep.data.layout import Layout
 from samestep.data.plan import digest
 from samestep.data.prefetch import NO_WORKERS, Workers
 from samestep.data.source import Source
 from samestep.distributed.communicator import Communicator
 from samestep.engine.findings import BATCH_NORM
 from samestep.engine.norm.layers import layers_of, name_of
+from samestep.engine.packing import evaluates_alone
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.losses.terms import Loss, require_loss
@@ -38,12 +40,16 @@ class Evaluation:
     label: str = "`evaluate`"
     accept: Collection[str] = ()
     norm_group: int | None = None
+    is_packed: bool = False
+    """Whether the run that it belongs to is."""
 
     def run(self, fn: Loss, group_edges: list[int] | None = None) -> Result:
         """`group_edges` divide the dataset into the groups that a `Joint` combines."""
         require_loss(fn)
         size, modules = len(self.source.dataset), self.modules
         self.layout = replace(self.layout, least_rows=1)
+        if evaluates_alone(self.source, self.workers, modules, packed=self.is_packed):
+            self.layout = replace(self.layout, micro_batch=1)
         if self.norm_group and self._batch_layers:
             self.layout = replace(self.layout, norm_group=self.norm_group, groups_apart=True)
         if len(set(self.comm.exchange(self.label, (size, digest(self.lengths), self.layout)))) > 1:

@@ -21,6 +21,7 @@ class Finding(NamedTuple):
     outcome: str
     """As `run.audits` spells it."""
     message: str = ""
+    step_is: str = "cut into micro-batches"
 
     @property
     def is_fault(self) -> bool:
@@ -93,7 +94,7 @@ class Findings:
         """Call it for a step that is cut: one that is not is right as it is."""
         for finding in self._open:
             if finding.is_fault:
-                message = f"{title} is cut into micro-batches, but {finding.message}"
+                message = f"{title} is {finding.step_is}, but {finding.message}"
                 if finding.outcome in _ACCEPTABLE:
                     message += f' To put up with it, pass `accept=["{finding.outcome}"]`.'
                 raise raised_on_all_ranks(InputError(f"{message} No weight was changed."))
@@ -105,4 +106,4 @@ class Findings:
             finding = self._open.pop(0)
             self._settled[finding.outcome] = finding
             if self._is_main:
-                warn(f"{title} is cut into micro-batches, and {finding.message}")
+                warn(f"{title} is {finding.step_is}, and {finding.message}")

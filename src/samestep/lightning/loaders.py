@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler, get_worker_info
 
-from samestep.arguments import Integers, sample_lengths
+from samestep.arguments import Integers, Limit, sample_lengths
 from samestep.data.plan import Plan, PlanSpec, spec_of
 from samestep.data.source import Request, Source, dataset_size
+from samestep.engine.layout import Limits
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
 
@@ -27,13 +28,14 @@ class Options:
     batch_size: int | None
     batch_tokens: int | None
     lengths: Any
-    micro_batch: int | None
-    micro_tokens: int | None
+    micro_batch: Limit
+    micro_tokens: Limit
     tail: Any
     shuffle: bool | None
     seed: int | None
     sampling_weights: Any
     norm_group: int | None
+    packed: bool
 
     @property
     def run_seed(self) -> int:
@@ -163,16 +165,17 @@ def _wishes(loader: Any, size: int, options: Options, notify: Notify) -> dict[st
     )
 
 
-def limits(loader: Any, options: Options, lengths: Integers | None) -> tuple[Any, Any]:
+def limits(loader: Any, options: Options, lengths: Integers | None) -> Limits:
     """`micro_batch` and `micro_tokens`: the options', or else what the loader's batches hold."""
     batches = loader.batch_sampler
+    given = Limits(options.micro_batch, options.micro_tokens, options.packed)
     if options.micro_batch is not None or options.micro_tokens is not None:
-        return options.micro_batch, options.micro_tokens
+        return given
     if not has_own_batches(loader):
-        return batches.batch_size, None
+        return given.like_batches_of(batches.batch_size, lengths)
     assert lengths is not None
     padded = getattr(batches, "max_tokens", None)
     if not isinstance(padded, int):
         seen = (lengths[list(batch)] for batch in islice(batches, _BATCHES_MEASURED))
         padded = max((len(batch) * int(batch.max()) for batch in seen), default=0)
-    return None, max(padded, int(lengths.max()))
+    return given._replace(micro_tokens=max(padded, int(lengths.max())))

@@ -15,7 +15,7 @@ from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Workers
 from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
-from samestep.engine.layout import make_feed, make_layout
+from samestep.engine.layout import make_feed
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.lightning import compat, upstream
 from samestep.lightning.clock import Clock
@@ -121,7 +121,7 @@ class LightningStepInput(PlannedStep):
         """Its noise goes on from the generators' state, which other code is about to change."""
         self._passes += 1
 
-    def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
+    def _micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
         if self._passes and not self._copies:
             # The module may have changed its batches. Most runs seldom get here, and never copy.
             self._copies = True
@@ -157,7 +157,8 @@ class LightningStepInput(PlannedStep):
         if not (self.update and trial):
             return compat.transferred(self._trainer, batch)
         # The hooks' draws belong to the first update, which has found their rules.
-        with Draws(self.feed.source.rules, trial.rows._replace(update=0)):
+        with Draws(self.feed.source.rules, trial.rows._replace(update=0)) as draws:
+            draws.placement = trial.placement
             batch = compat.transferred(self._trainer, batch)
         seed_host(trial.step_key)
         return batch
@@ -212,21 +213,21 @@ class StepLoader(StandIn):
         plan = make_plan(loader, source.size, options, trainer.max_epochs, notify)
         self.identity = membership(plan) | {"limit_train_batches": trainer.limit_train_batches}
         own = limits(loader, options, plan.lengths)
-        shared = self.identity, digest(plan.lengths), history.noise
+        shared = self.identity, digest(plan.lengths), history.noise, options.packed
         answers = comm.exchange("the training loader", (shared, own))
         if any(other != shared for other, _ in answers):
             problem = "The ranks have different training datasets, lengths, seeds or keywords."
             fix = "Pass the whole dataset, which samestep shares out, and the same arguments."
             raise raised_on_all_ranks(InputError(f"{problem} {fix}"))
-        layout = make_layout(comm, modules, *answers[0][1], plan.lengths)
+        agreed = answers[0][1]
+        self.feed = make_feed(plan, source, agreed, comm, modules, Workers.of(loader), history)
         if has_own_batches(loader):
             notify(
                 f"The training loader's {type(loader.batch_sampler).__name__} is replaced: steps "
                 f"follow `batch_tokens={plan.batch_tokens}` and `shuffle={plan.shuffle}` over "
-                f"the whole dataset, with `micro_tokens={layout.micro_tokens}` and "
-                f"`micro_batch={layout.micro_batch}`."
+                f"the whole dataset, with `micro_tokens={agreed.micro_tokens}` and "
+                f"`micro_batch={agreed.micro_batch}`."
             )
-        self.feed = make_feed(plan, source, layout, comm, modules, Workers.of(loader), history)
         self.sampler = Clock(trainer, plan)
         self.step: LightningStepInput | None = None
         self._trainer = trainer
@@ -247,7 +248,7 @@ class StepLoader(StandIn):
                 feed.release(feed.plan.steps)
             if place == 0 or not follows:
                 clock.enter_epoch(place)
-            feed.release(number - 1)
+            feed.end_step(number - 1)
             is_manual = not self._trainer.lightning_module.automatic_optimization
             repeats = is_manual or (self.step is not None and self.step.visits > 1)
             self.step = LightningStepInput(feed, number, self._trainer, place, copies=repeats)

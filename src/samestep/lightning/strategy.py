@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from samestep import arguments
-from samestep.arguments import optional_whole_number
+from samestep.arguments import Limit, optional_whole_number
 from samestep.data.history import History, checked_noise
 from samestep.distributed.signals import stop_requests
 from samestep.errors import InputError, raised_on_all_ranks, warn
@@ -52,7 +52,9 @@ class SameStep(Ranks):
             of a validation or test step that the module lacks.
         lengths: Each training sample's length, for token budgets and a cut with little padding.
         micro_batch: The most rows at once. With neither limit, the loader's batch size.
-        micro_tokens: The most rows x longest at once.
+        micro_tokens: The most rows x longest at once. Either limit may be `"auto"`.
+        packed: Whether the loader's `collate_fn` packs samples, as `samestep.pack` does. Then
+            `micro_tokens` counts real tokens. It needs `lengths`.
         tail: As in `Plan`. By default `"flush"`, or `"drop"` if the loader has `drop_last`.
         shuffle: As in `Plan`. By default the loader's.
         seed: As in `Plan`. By default that of `seed_everything`, or 0.
@@ -80,8 +82,9 @@ class SameStep(Ranks):
         count: Count | None = None,
         loss: Loss | None = None,
         lengths: Any = None,
-        micro_batch: int | None = None,
-        micro_tokens: int | None = None,
+        micro_batch: Limit = None,
+        micro_tokens: Limit = None,
+        packed: bool = False,
         tail: Literal["flush", "carry", "drop"] | None = None,
         shuffle: bool | None = None,
         seed: int | None = None,
@@ -113,13 +116,14 @@ class SameStep(Ranks):
             optional_whole_number("batch_size", batch_size),
             optional_whole_number("batch_tokens", batch_tokens),
             lengths,
-            optional_whole_number("micro_batch", micro_batch),
-            optional_whole_number("micro_tokens", micro_tokens),
+            arguments.limit("micro_batch", micro_batch),
+            arguments.limit("micro_tokens", micro_tokens),
             tail,
             shuffle,
             None if seed is None else arguments.whole_number("seed", seed, least=None),
             sampling_weights,
             optional_whole_number("norm_group", norm_group),
+            bool(packed),
         )
         self._count = count
         self._loss = loss

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from samestep.data.history import History
+from samestep.data.prefetch import Workers
+from samestep.data.source import Source
 from samestep.distributed.communicator import Communicator
 from samestep.engine.experts import Experts
 from samestep.engine.findings import COUPLED
+from samestep.engine.packing import evaluates_alone
 from samestep.errors import InputError
 from samestep.integrations.counts import as_number
 from samestep.lightning import compat
@@ -72,6 +75,10 @@ class Evaluations:
     @property
     def keys_by_sample(self) -> bool:
         return self._history.noise == "sample"
+
+    def takes_one_at_a_time(self, source: Source, workers: Workers) -> bool:
+        modules = Modules([self._module])
+        return evaluates_alone(source, workers, modules, packed=self._options.packed)
 
     @property
     def device(self) -> torch.device:

@@ -38,6 +38,8 @@ class EvaluationLoader(StandIn):
         source, comm = LoaderSource(loader, "evaluation"), evaluations.comm
         batches = evaluations.limited(_all_batches(loader, source.size, evaluations))
         groups = evaluations.grouped(batches)
+        if not groups and evaluations.takes_one_at_a_time(source, Workers.of(loader)):
+            batches = [[index] for batch in batches for index in batch]
         batches = groups or _evened(batches, comm.size)
         self._is_filler = comm.rank >= len(batches)
         if groups:

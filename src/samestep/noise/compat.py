@@ -134,5 +134,11 @@ class EagerDraws:
             patch.__exit__(None, None, None)
 
 
+def compiled_frames() -> int:
+    """How often dynamo has begun to compile in this process."""
+    module = sys.modules.get("torch._dynamo.convert_frame")
+    return sum(module.FRAME_COMPILE_COUNTER.values()) if module else 0
+
+
 def forget_compiled_code() -> None:
     sys.modules["torch._dynamo"].reset_code_caches()

@@ -42,9 +42,13 @@ class Grid:
     """The counters of a shape's elements. Many draws of a pass share one."""
 
     def __init__(self, vectors: list[Keys], step_key: int, device: torch.device) -> None:
+        """A vector for each axis; or arrays of the shape's rank, where packed rows differ."""
         *leading, self._last = vectors
         self._step_key, self._device = step_key, device
-        spread = (self._sent(v).view(-1, *[1] * n) for n, v in enumerate(reversed(leading), 1))
+        spread = (
+            self._sent(v).view(v.shape if v.ndim > 1 else (-1, *[1] * n))
+            for n, v in enumerate(reversed(leading), 1)
+        )
         self.lines = reduce(torch.add, spread, torch.zeros(1, dtype=torch.int64, device=device))
         """The part that all axes but the last add."""
 
@@ -99,8 +103,8 @@ class Draw(NamedTuple):
         """
         if self.is_off or probability == 1:
             return torch.ones(self.shape, dtype=torch.int32, device=self.grid.lines.device)
-        halves = mix(self.grid.lines + _signed(self.key)).view(torch.int32)
-        hashed = ((halves[..., :1] | _LOW_BITS[1]) * self.grid.columns).add_(halves[..., 1:])
+        halves = mix(self.grid.lines[..., None] + _signed(self.key)).view(torch.int32)
+        hashed = ((halves[..., 0] | _LOW_BITS[1]) * self.grid.columns).add_(halves[..., 1])
         hashed.bitwise_xor_(hashed >> 16).mul_(_MASK_MULTIPLIER)
         return hashed.lt_(int(probability * 2**32) - 2**31).view(self.shape)
 

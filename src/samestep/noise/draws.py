@@ -16,6 +16,7 @@ from samestep.devices.accelerator import is_capturing
 from samestep.errors import InputError
 from samestep.noise import compat
 from samestep.noise.counters import Draw, Grid
+from samestep.noise.placement import Placement
 from samestep.noise.report import UNLIKE_COMPILED, Report, Surprise
 from samestep.noise.rules import Call, Rule, Rules, Shape, Site, Tie, host_site, kernel_site
 from samestep.noise.splits import Split, Window
@@ -59,6 +60,8 @@ class Draws:
         self.held: Keyed | None = None
         """Stands for the next draw, which an operator that has keyed it is about to make."""
         self.split: Split | None = None
+        self.placement: Placement | None = None
+        """Where `pack` has put the samples, if they share rows."""
         self._seed = torch.default_generator.initial_seed()
         self._state: _State | None = None
         if rules.by_site:
@@ -111,16 +114,16 @@ class Draws:
     def _draw(self, keyed: Keyed, shape: Shape, device: torch.device, kind: str) -> Draw:
         assert self._state is not None
         rule, grids = keyed.rule, self._state.grids
-        name = rule[:3], rule.from_end, keyed.shape, keyed.row, keyed.is_off, keyed.window, device
+        form = rule[:3], rule.from_end, rule.row_axis
+        name = form, keyed.shape, keyed.row, keyed.is_off, keyed.window, device
         if name not in grids:
             grids[name] = Grid(self._vectors(keyed, self._samples), self.step_key, device)
         return Draw(shape, grids[name], keyed.key, keyed.is_off)
 
     def _vectors(self, keyed: Keyed, samples: Keys) -> list[Keys]:
-        vectors = keyed.rule.counters(keyed.shape, samples[keyed.row :], self.lengths)
+        vectors = keyed.rule.counters(keyed.shape, samples[keyed.row :], self.placed(keyed.rule))
         if keyed.window is not None:
-            axis, start, stop = keyed.window
-            vectors[axis] = vectors[axis][start:stop]
+            vectors = keyed.window.on(vectors, keyed.shape)
         return [np.zeros_like(vector) for vector in vectors] if keyed.is_off else vectors
 
     def keyed(self, shape: Shape, device: torch.device, kind: str) -> Keyed | None:
@@ -152,10 +155,12 @@ class Draws:
     def step_key(self) -> int:
         return seeds.noise(*self.rows[:4])
 
-    @cached_property
-    def lengths(self) -> Integers | None:
+    def placed(self, rule: Rule) -> Placement | None:
+        """Where the samples lie, for a rule that asks."""
         known = self.rows.step_lengths
-        return None if known is None else known[self.rows.positions]
+        if rule.tie is Tie.PACKED and known is not None:
+            return Placement.in_one_row(known[self.rows.positions] + rule.factor)
+        return self.placement if rule.tie is Tie.PLACED else None
 
     def report(self, *, looks_at_generators: bool) -> Report | None:
         """None if nothing was drawn. Ask once, at the end."""
@@ -224,7 +229,7 @@ class Draws:
         if rule is None and rows == 1:
             # `squeeze()` has taken the sample axis.
             wider = self.rules.by_site.get(site._replace(ndim=site.ndim + 1))
-            if wider is not None and len(wider.axes) == 1:
+            if wider is not None and len(wider.axes) == 1 and not wider.is_packed:
                 rule, at = wider, len(shape) + 1 + wider.axes[0]
                 shape = (*shape[:at], 1, *shape[at:])
         if rule is not None and (rule.tie is Tie.NONE or (rule.tie is Tie.ALONE and rows > 1)):
@@ -241,7 +246,7 @@ class Draws:
         rows = self._size
         if rule.tie is Tie.LOOP and call.nth >= rows * (rule.calls or 0):
             return False
-        return rule.divides(shape, rows, self.lengths) and (
+        return rule.divides(shape, rows, self.placed(rule)) and (
             rule.tie is Tie.ALONE or rule.covers(shape, rows)
         )
 

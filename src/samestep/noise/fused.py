@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,6 +15,7 @@ from samestep.devices.transfers import upload
 from samestep.errors import InputError, users_line
 from samestep.noise import compat
 from samestep.noise.draws import Draws, Keyed
+from samestep.noise.rules import Tie
 from samestep.rng.generators import seeded
 
 FUSED_ATTENTION = {"cuda", "xpu", "mps"}
@@ -66,7 +68,8 @@ def _attention(operation: Any, draws: Draws, given: dict[str, Any]) -> Any:
                 'that dropout off, or pass `noise="micro_batch"`, which follows the mesh.'
             )
         if keyed.rule.is_fused and not keyed.is_off and query.shape[-2] == key.shape[-2]:
-            return _for_each_sample(draws, keyed, given)
+            is_placed = keyed.rule.tie is Tie.PLACED
+            return (_for_each_packed if is_placed else _for_each_sample)(draws, keyed, given)
         draws.held = keyed
     with sdpa_kernel(SDPBackend.MATH):
         return compat.as_composite(operation, **given)
@@ -83,16 +86,45 @@ def _for_each_sample(draws: Draws, keyed: Keyed, given: dict[str, Any]) -> Tenso
     # One `unbind` has one backward pass, where each index would fill a whole gradient.
     operands = [given[name].expand(rows, -1, -1, -1).unbind() for name in ("query", "key", "value")]
     for row, (seed, (start, stop)) in enumerate(zip(draws.sample_keys(keyed), spans, strict=True)):
-        query, key, value = (each[row][None, :, start:stop] for each in operands)
-        own = given | {"query": query, "key": key, "value": value}
-        if mask is not None:
-            queries = slice(start, stop) if mask.shape[2] > 1 else slice(None)
-            # A copy, since the kernels want a mask's memory aligned.
-            own["attn_mask"] = mask[row, None, :, queries, start:stop].clone()
-        with seeded(query.device, seed):
-            output = compat.as_composite(_ATTENTION, **own)
+        own = [each[row][None, :, start:stop] for each in operands]
+        output = _alone(given, own, mask, row, slice(start, stop), seed)
         outputs.append(functional.pad(output, (0, 0, start, width - stop)))
     return torch.cat(outputs)
+
+
+def _for_each_packed(draws: Draws, keyed: Keyed, given: dict[str, Any]) -> Tensor:
+    """The calls that `_for_each_sample` makes for the same samples, padded."""
+    rows, *_, width, _ = keyed.shape
+    mask, placement, outputs = given["attn_mask"], draws.placement, []
+    assert placement is not None
+    if mask is not None:
+        mask = mask.view(*[1] * (4 - mask.ndim), *mask.shape).expand(rows, -1, -1, width)
+    starts, rooms = placement.starts.tolist(), np.diff(placement.starts, append=rows * width)
+    # The rows end to end, since one `split` has one backward pass.
+    flat = (given[name].transpose(0, 1).flatten(1, 2)[None] for name in ("query", "key", "value"))
+    pieces = zip(*(each.split(rooms.tolist(), 2) for each in flat), strict=True)
+    samples = zip(draws.sample_keys(keyed), starts, placement.lengths.tolist(), pieces, strict=True)
+    for seed, start, length, operands in samples:
+        row, start = divmod(start, width)
+        own = [each[:, :, :length] for each in operands]
+        output = _alone(given, own, mask, row, slice(start, start + length), seed)
+        outputs.append(functional.pad(output, (0, 0, 0, operands[0].shape[2] - length)))
+    whole: Tensor = torch.cat(outputs, 2)[0].unflatten(1, (rows, width))
+    return whole.transpose(0, 1)
+
+
+def _alone(
+    given: dict[str, Any], operands: list[Tensor], mask: Any, row: int, span: slice, seed: int
+) -> Tensor:
+    own = given | dict(zip(("query", "key", "value"), operands, strict=True))
+    if mask is not None:
+        # A copy, since the kernels want a mask's memory aligned.
+        own["attn_mask"] = mask[
+            row, None, :, span if mask.shape[2] > 1 else slice(None), span
+        ].clone()
+    with seeded(operands[0].device, seed):
+        output: Tensor = compat.as_composite(_ATTENTION, **own)
+    return output
 
 
 def _spans(mask: Tensor) -> list[tuple[int, int]]:

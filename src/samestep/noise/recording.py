@@ -82,7 +82,7 @@ class Recording(Draws):
         rule = self.rules.by_site.get(call.site, _SHARED)
         if call.site not in self._off and rule.tie not in (Tie.NONE, Tie.ALONE):
             is_extra = rule.tie is Tie.LOOP and call.nth >= self._size * (rule.calls or 0)
-            if not is_extra and rule.divides(shape, self._size, self.lengths):
+            if not is_extra and rule.divides(shape, self._size, self.placed(rule)):
                 return self._key(call, rule, shape)
             self.has_misfit = True
         return self._key(call._replace(nth=0), _SHARED, shape)._replace(is_off=True)

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samestep.arguments import Integers
+from samestep.noise.placement import Placement
 from samestep.rng.keys import Keys, Purpose, key
 
 Shape = tuple[int, ...]
@@ -34,6 +36,8 @@ class Tie(Enum):
     """An axis is anything x samples x `factor`."""
     PACKED = auto()
     """Along some axes the samples follow each other, each `factor` longer than its length."""
+    PLACED = auto()
+    """As `pack` laid them out. Some axes run along its rows, and `row_axis` across them."""
     LOOP = auto()
     """The site is called `calls` times for each sample in turn."""
     ALONE = auto()
@@ -60,6 +64,10 @@ class Rule(NamedTuple):
     line: str = ""
     """Where the problem is, for a site that stands for many."""
     mixes: bool = False
+    row_axis: int | None = None
+    """It is `pack`'s rows x `factor`. With none, the rows lie end to end."""
+    trimmed: int = 0
+    """How many slots of each row the draw lacks, as after a shift by one token."""
 
     @property
     def ragged(self) -> frozenset[int]:
@@ -76,20 +84,32 @@ class Rule(NamedTuple):
         pairs = zip(self.sizes, self.share(shape, rows), strict=True)
         return all(known in (-1, size) for known, size in pairs)
 
-    def divides(self, shape: Shape, rows: int, lengths: Integers | None) -> bool:
-        """Whether that shape can be dealt out to the rows."""
-        if self.tie is Tie.PACKED:
-            total = -1 if lengths is None else int(lengths.sum()) + rows * self.factor
-            return all(shape[axis] == total for axis in self.axes)
+    @property
+    def is_packed(self) -> bool:
+        return self.tie in (Tie.PACKED, Tie.PLACED)
+
+    def divides(self, shape: Shape, rows: int, placement: Placement | None) -> bool:
+        """Whether that shape can be dealt out to the samples."""
+        if self.is_packed:
+            if placement is None:
+                return False
+            width = placement.width - self.trimmed
+            if self.row_axis is None:
+                return all(shape[axis] == placement.rows * width for axis in self.axes)
+            has_rows = shape[self.row_axis] == placement.rows * self.factor
+            return has_rows and all(shape[axis] == width for axis in self.axes)
         if self.tie is Tie.ALONE:
             return rows == 1
         return not any(shape[axis] % (rows * self.factor) for axis in self.axes)
 
-    def counters(self, shape: Shape, samples: Keys, lengths: Integers | None) -> list[Keys]:
+    def counters(self, shape: Shape, samples: Keys, placement: Placement | None) -> list[Keys]:
         """A vector for each axis. An element's counter is the sum of its entries in them."""
+        if self.is_packed:
+            assert placement is not None
+            return self._packed_counters(shape, samples, placement)
         vectors = []
         for axis, size in enumerate(shape or (1,), -max(1, len(shape))):
-            row, outer, inner = self._coordinates(axis, size, len(samples), lengths)
+            row, outer, inner = self._coordinates(axis, size, len(samples))
             vector = inner.astype(np.uint64) * _weight(axis, 0)
             if outer is not None:
                 vector += outer.astype(np.uint64) * _weight(axis, 1)
@@ -98,17 +118,35 @@ class Rule(NamedTuple):
             vectors[0] += samples[0]
         return vectors
 
+    def _packed_counters(self, shape: Shape, samples: Keys, placement: Placement) -> list[Keys]:
+        """Those that each sample has in a padded batch. The samples' keys come first, apart."""
+        owners, places = (each[:, : placement.width - self.trimmed] for each in placement.owners())
+
+        def along(axis: int, values: NDArray[Any]) -> Keys:
+            sizes, values = [1] * len(shape), values.astype(np.uint64)
+            if self.row_axis is not None:
+                values = values.repeat(self.factor, 0)
+                sizes[self.row_axis] = len(values)
+                values = values.T if axis < self.row_axis else values
+            sizes[axis] = shape[axis]
+            return np.ascontiguousarray(values).reshape(sizes)
+
+        vectors = [along(self.axes[0], samples[owners])]
+        for axis, size in enumerate(shape, -len(shape)):
+            if axis in self.axes:
+                own = along(axis, places)
+            else:
+                period = self.factor if axis == self.row_axis else size
+                own = (np.arange(size) % period).astype(np.uint64)
+            vectors.append(own * _weight(axis, 0))
+        return vectors if len(shape) > 1 else [vectors[0] + vectors[1]]
+
     def _coordinates(
-        self, axis: int, size: int, rows: int, lengths: Integers | None
+        self, axis: int, size: int, rows: int
     ) -> tuple[Integers | None, Integers | None, Integers]:
         index, is_backwards = np.arange(size), axis in self.from_end
         if axis not in self.axes:
             return None, None, index[::-1] if is_backwards else index
-        if self.tie is Tie.PACKED:
-            assert lengths is not None
-            sizes = lengths + self.factor
-            row = np.repeat(np.arange(rows), sizes)
-            return row, None, index - (np.cumsum(sizes) - sizes)[row]
         free = size // (rows * self.factor)
         if self.tie is Tie.INNER:
             outer, row, inner = np.unravel_index(index, (free, rows, self.factor))

@@ -5,12 +5,24 @@ from typing import NamedTuple
 
 from samestep.errors import InputError, users_line
 from samestep.noise.rules import Shape
+from samestep.rng.keys import Keys
 
 
 class Window(NamedTuple):
     axis: int
     start: int
     stop: int
+
+    def on(self, vectors: list[Keys], whole: Shape) -> list[Keys]:
+        """This part of a draw's counters, whose last entries stand for the axes of `whole`."""
+        own = (*[slice(None)] * self.axis, slice(self.start, self.stop))
+        parts = []
+        for axis, each in enumerate(vectors, len(whole) - len(vectors)):
+            if each.ndim > 1:
+                parts.append(each[own].copy() if each.shape[self.axis] > 1 else each)
+            else:
+                parts.append(each[own[-1]] if axis == self.axis else each)
+        return parts
 
 
 class Split(NamedTuple):

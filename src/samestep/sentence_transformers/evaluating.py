@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source
 from samestep.engine.evaluation import Evaluation
-from samestep.engine.layout import make_layout
+from samestep.engine.layout import Limits, make_layout
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
 from samestep.losses.terms import Joint, functions_of
@@ -39,7 +39,7 @@ def losses_over(
         loss, modules = StepLoss.of(trainer, dataset, model), Modules([model])
         adds_up = "batch_tokens" in keywords
         lengths = planning.lengths_of(trainer, dataset, adds_up=adds_up, is_exact=adds_up)
-        layout = make_layout(comm, modules, batching.batch_size, None, lengths)
+        layout = make_layout(comm, modules, Limits(batching.batch_size), lengths)
         layout, edges = planning.within_mini_batches(trainer, layout, dataset, lengths), None
         if loss.is_joint:
             groups = planning.evaluation_groups(trainer, dataset, lengths, keywords)

@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset
 
 from samestep.arguments import Integers
 from samestep.data.arranged import Arrangement, Dealer, Distinct, Paired
-from samestep.data.cut import Layout
+from samestep.data.layout import Layout
 from samestep.data.order import Order
 from samestep.data.plan import Plan, spec_of
 from samestep.errors import InputError, warn

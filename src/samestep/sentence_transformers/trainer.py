@@ -14,6 +14,7 @@ from samestep.data.arranged import Distinct
 from samestep.data.feed import Feed
 from samestep.data.plan import Plan, arranged, spec_of
 from samestep.data.source import dataset_size
+from samestep.engine.layout import Limits
 from samestep.errors import InputError, warn
 from samestep.integrations.plans import is_shuffled
 from samestep.losses.terms import Loss
@@ -117,7 +118,7 @@ class SameStepSentenceTransformerTrainer(
     def _lengths_of(self, dataset: Any) -> Any:
         dataset_size(dataset)
         adds_up = "batch_tokens" in self._plan_keywords
-        is_exact = adds_up or self._limits[1] is not None
+        is_exact = adds_up or self._limits.micro_tokens is not None
         return planning.lengths_of(self, dataset, adds_up=adds_up, is_exact=is_exact)
 
     def _make_plan(self, loader: Any) -> Plan:
@@ -134,7 +135,7 @@ class SameStepSentenceTransformerTrainer(
     def _make_feed(self, loader: Any) -> Feed:
         self._losses, self._next_loss = [], None
         feed = super()._make_feed(loader)
-        if self._limits == (None, None):
+        if self._limits == Limits():
             lengths = feed.plan.lengths
             feed.layout = planning.within_mini_batches(self, feed.layout, loader.dataset, lengths)
         loss_state.start_alike(self, settings.joined_communicator(self.args))

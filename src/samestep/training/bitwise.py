@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.data.cut import Layout
+from samestep.data.layout import Layout
 from samestep.data.plan import PlanSpec, digest
 from samestep.devices.accelerator import properties
 from samestep.errors import InputError
@@ -79,6 +79,7 @@ def what_bits_depend_on(plan: PlanSpec, state: State, layout: Layout) -> dict[st
         "micro_batch": layout.micro_batch,
         "norm_group": layout.norm_group,
         "micro_tokens": layout.micro_tokens,
+        "packed": bool(layout.packing),
         "lengths": digest(plan.lengths),
         "processor": processor_name(device),
         # cuBLAS chooses its kernels by the workspace, and reads this once, at the first product.

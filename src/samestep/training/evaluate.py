@@ -10,7 +10,7 @@ from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.findings import accepted_outcomes
-from samestep.engine.layout import make_layout
+from samestep.engine.layout import Limits, make_layout
 from samestep.errors import InputError
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
@@ -45,6 +45,6 @@ def evaluate(
         if micro_batch is None and micro_tokens is None:
             micro_batch = _DEFAULT_MICRO_BATCH
         replicas = data_parallel(comm, modules)
-        layout = make_layout(replicas, modules, micro_batch, micro_tokens, lengths)
+        layout = make_layout(replicas, modules, Limits(micro_batch, micro_tokens), lengths)
         source, accept = Source(dataset, collate), accepted_outcomes(accept)
         return Evaluation(replicas, modules, source, lengths, layout, accept=accept).run(fn)

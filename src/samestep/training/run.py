@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Literal, Self
 
-from samestep.arguments import optional_seconds, optional_whole_number, whole_number
+from samestep.arguments import Limit, optional_seconds, optional_whole_number, whole_number
 from samestep.checkpoint import pending
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
@@ -15,9 +15,8 @@ from samestep.data.prefetch import Workers
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed import signals
 from samestep.distributed.communicator import current_communicator
-from samestep.engine.layout import make_feed, make_layout
-from samestep.errors import InputError
-from samestep.loggers.progress import say
+from samestep.engine.layout import Limits, make_feed
+from samestep.errors import InputError, say
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.modules.mesh import data_parallel
@@ -42,6 +41,9 @@ class Run:
             from rank 0's, and checkpoints hold it.
         micro_batch: The most rows in a micro-batch.
         micro_tokens: The most rows x longest length in a micro-batch; needs the plan's `lengths`.
+            Either limit may be `"auto"`, to find the fastest that fits during the first steps.
+        packed: Whether `collate` packs samples with no padding, as `pack` does. Then
+            `micro_tokens` counts real tokens. It needs the plan's `lengths`.
         collate: Makes a batch of a list of samples. By default torch's.
         workers: Loader processes for each rank.
         prefetch_factor: How many micro-batches each worker loads ahead. By default 2.
@@ -65,8 +67,9 @@ class Run:
         dataset: Any,
         *,
         state: Mapping[str, Any] = MappingProxyType({}),
-        micro_batch: int | None = None,
-        micro_tokens: int | None = None,
+        micro_batch: Limit = None,
+        micro_tokens: Limit = None,
+        packed: bool = False,
         collate: Collate | None = None,
         workers: int = 0,
         prefetch_factor: int | None = None,
@@ -90,12 +93,10 @@ class Run:
             modules.reshard()
             modules.refuse_unsupported(comm.size)
             self._replicas = replicas = data_parallel(comm, modules, mesh)
-            layout = make_layout(
-                replicas, modules, micro_batch, micro_tokens, spec.lengths, bitwise=bool(bitwise)
-            )
+            limits = Limits(micro_batch, micro_tokens, bool(packed), bool(bitwise))
             loading = _checked_workers(workers, prefetch_factor, worker_timeout)
             source, history = Source(dataset, collate), History(checked_noise(noise))
-            self._feed = make_feed(spec, source, layout, replicas, modules, loading, history)
+            self._feed = make_feed(spec, source, limits, replicas, modules, loading, history)
             if bitwise:
                 refuse_unrepeatable(modules, self._feed.layout)
             self._updates = Updates(
@@ -116,6 +117,12 @@ class Run:
     def audits(self) -> Mapping[str, str]:
         """For each learner so far: `"passed"`, the likely cause, or `"not audited: ..."`."""
         return MappingProxyType(self._updates.audits)
+
+    @property
+    def limits(self) -> dict[str, int | None]:
+        """`micro_batch` and `micro_tokens` as they are now, after `"auto"` or a lack of memory."""
+        layout = self._feed.layout
+        return {"micro_batch": layout.micro_batch, "micro_tokens": layout.micro_tokens}
 
     def evaluate(
         self,
@@ -247,7 +254,7 @@ class Run:
         if saves or step.finishes or not step.has_exchanged:
             doing = f"`save` of {saves} in" if saves else "the end of"
             self._comm.exchange(f"{doing} step {number}{', with `finish`' * step.finishes}", None)
-        self._feed.release(number)
+        self._feed.end_step(number)
         self._finished_steps, self._is_finished = number, step.is_last or step.finishes
         if self._comm.rank == 0:
             self._outputs.report(step)
@@ -307,6 +314,8 @@ class Run:
             "the plan's lengths": digest(plan.lengths),
             "`micro_batch`": layout.micro_batch,
             "`micro_tokens`": layout.micro_tokens,
+            "the search for a limit": bool(self._feed.tuner and self._feed.tuner.is_searching),
+            "`packed`": bool(layout.packing),
             "`bitwise`": layout.bitwise,
             "`audit`": audit,
             "`noise`": self._feed.history.noise,

@@ -20,7 +20,7 @@ from samestep.distributed.communicator import Communicator
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.external_parameters import warn_of_untrained
 from samestep.engine.findings import accepted_outcomes
-from samestep.engine.layout import make_layout
+from samestep.engine.layout import Limits, make_layout
 from samestep.engine.passes import Counts
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.engine.step_gradient import StepGradient
@@ -140,10 +140,9 @@ class Updates:
             lengths = feed.plan.lengths
         if micro_batch is None and micro_tokens is None:
             micro_batch, micro_tokens = self._default_limits(lengths)
-        bitwise = feed.layout.bitwise
-        layout = make_layout(
-            self._comm, modules, micro_batch, micro_tokens, lengths, bitwise=bitwise
-        )
+        is_packed = bool(feed.layout.packing)
+        limits = Limits(micro_batch, micro_tokens, is_packed, feed.layout.bitwise)
+        layout = make_layout(self._comm, modules, limits, lengths)
         precisions = {learner.precision for learner in self._state.learners.values()}
         evaluation = Evaluation(
             self._comm,
@@ -160,6 +159,7 @@ class Updates:
             label=label,
             norm_group=feed.plan.norm_group,
             accept=self._accept,
+            is_packed=is_packed,
         )
         return evaluation.run(
             fn, self._group_edges(size, lengths) if isinstance(fn, Joint) else None
@@ -169,6 +169,8 @@ class Updates:
         """The run's limits, in a form that suits the evaluation's data."""
         plan, layout = self._feed.plan, self._feed.layout
         if layout.micro_tokens is not None:
+            if lengths is not None and layout.packing:
+                return layout.micro_batch, layout.micro_tokens
             if lengths is not None:
                 return layout.micro_batch, max(layout.micro_tokens, int(lengths.max()))
             assert plan.lengths is not None

@@ -20,6 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from samestep.arguments import Integers
 from samestep.data.batches import map_leaves, stack, tensors_in, to_device
+from samestep.data.pack import Packer
 from samestep.data.prefetch import Workers
 from samestep.data.source import Request, Source
 from samestep.engine.audit.noise import Noise
@@ -57,7 +58,8 @@ class Samples(NamedTuple):
             return read_samples(self.source, self.workers, self.request(positions))
 
     def collated(self, samples: Any) -> Any:
-        return (self.source.collate or stack)(samples)
+        with Packer(None, len(samples)):
+            return (self.source.collate or stack)(samples)
 
     def load(self, positions: Integers) -> Any:
         with preserved():

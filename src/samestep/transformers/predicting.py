@@ -16,7 +16,8 @@ from samestep.data.batches import map_leaves, to_device
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source, evaluation_request
 from samestep.engine.evaluation import Evaluation
-from samestep.engine.layout import make_layout
+from samestep.engine.layout import Limits, make_layout
+from samestep.engine.packing import evaluates_alone
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
 from samestep.integrations.shards import require_data_parallel
@@ -48,6 +49,7 @@ def evaluation_loop(
     ignore_keys: list[str] | None,
     prefix: str,
     give_up: Callable[[], None] | None,
+    is_packed: bool,
     keys_by_sample: bool,
 ) -> EvalLoopOutput:
     """With `give_up`, a stop signal cuts the evaluation short, and that function ends it.
@@ -92,7 +94,9 @@ def evaluation_loop(
         samples = Samples(plain, workers, request, size)
         if objective.is_custom and not loss_only and _takes_several_rows(trainer, samples):
             rows = 1  # The order of the rows would follow the cut.
-        layout = make_layout(comm, modules, rows, None, None)
+        if evaluates_alone(plain, workers, modules, packed=is_packed):
+            rows = 1
+        layout = make_layout(comm, modules, Limits(rows), None)
         # Progress bars take its length.
         trainer.callback_handler.eval_dataloader = loader
         collate = partial(padding.collate_and_measure, loader.collate_fn)

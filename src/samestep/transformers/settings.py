@@ -5,12 +5,20 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
+from transformers import (
+    DataCollatorWithPadding,
+    Seq2SeqTrainer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 
+from samestep.arguments import Integers
 from samestep.data.plan import Plan, spec_of
 from samestep.data.source import dataset_size
 from samestep.distributed.communicator import Communicator, current_communicator
 from samestep.distributed.joining import is_main
+from samestep.engine.layout import Limits
 from samestep.errors import InputError, warn
 from samestep.integrations.plans import is_shuffled
 from samestep.transformers import compat
@@ -125,19 +133,22 @@ def sampler_name(batching: Any) -> str:
     return type(getattr(batching, "sampler", batching)).__name__
 
 
-def micro_limits(
-    loader: Any, micro_batch: int | None, micro_tokens: int | None
-) -> tuple[int | None, int | None]:
-    """The given limits; with none, the loader's batch size."""
-    rows = batching_of(loader).batch_size
-    if micro_batch is None and micro_tokens is None:
-        return rows, None
+def has_default_collator(trainer: Any) -> bool:
+    collator = trainer.data_collator
+    return collator is default_data_collator or type(collator) is DataCollatorWithPadding
+
+
+def micro_limits(loader: Any, given: Limits, lengths: Integers | None) -> Limits:
+    """The given limits; with none, what the loader's batches may hold."""
+    rows, micro_batch = batching_of(loader).batch_size, given.micro_batch
+    if micro_batch is None and given.micro_tokens is None:
+        return given.like_batches_of(rows, lengths)
     if rows not in (micro_batch, TrainingArguments.per_device_train_batch_size) and is_main():
         warn(
             f"`per_device_train_batch_size={rows}` is not used, because `micro_batch` or "
             "`micro_tokens` limits the micro-batches. Remove it, or pass it as `micro_batch`."
         )
-    return micro_batch, micro_tokens
+    return given
 
 
 def make_plan(args: Any, loader: Any, keywords: Mapping[str, Any]) -> Plan:

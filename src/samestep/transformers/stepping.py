@@ -74,7 +74,7 @@ class Stepper(TrainerCallback):
         samples = self.feed.step(state.global_step).samples
         state.epoch = _epochs_after(self.feed.plan, samples)
         self.epoch_is_over = samples.ends_epoch
-        self.feed.release(state.global_step)
+        self.feed.end_step(state.global_step)
 
     def backward(
         self,

@@ -11,16 +11,18 @@ from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from samestep.arguments import Limit
 from samestep.data.feed import Feed
 from samestep.data.groups import group_sizes
 from samestep.data.history import History, checked_noise
+from samestep.data.pack import pack
 from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
 from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source
 from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
-from samestep.engine.layout import make_feed, make_layout
+from samestep.engine.layout import Limits, make_feed
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.steps import adapter_settings
@@ -51,6 +53,9 @@ class SameStepTrainer(Trainer):
         micro_batch: The most rows in a micro-batch. With neither limit given, it is
             `per_device_train_batch_size`.
         micro_tokens: The most rows x longest length in a micro-batch; needs `lengths`.
+            Either limit may be `"auto"`, to find the fastest that fits during the first steps.
+        packed: Whether samples are packed with no padding, by `samestep.pack` unless there is a
+            `data_collator`. Then `micro_tokens` counts real tokens. It needs `lengths`.
         lengths: Each training sample's length, for a cut that avoids padding.
         norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
@@ -71,8 +76,9 @@ class SameStepTrainer(Trainer):
         batch_tokens: int | None = None,
         loss: Loss | None = None,
         count: Count | None = None,
-        micro_batch: int | None = None,
-        micro_tokens: int | None = None,
+        micro_batch: Limit = None,
+        micro_tokens: Limit = None,
+        packed: bool = False,
         lengths: Any = None,
         epochs: int | None = None,
         steps: int | None = None,
@@ -105,7 +111,7 @@ class SameStepTrainer(Trainer):
             "norm_group": norm_group,
         }
         self._plan_keywords = {name: value for name, value in given.items() if value is not None}
-        self._limits = (micro_batch, micro_tokens)
+        self._limits = Limits(micro_batch, micro_tokens, bool(packed))
         self._count, self._given_loss = count, loss
         self._noise = checked_noise(noise)
         self._settings = adapter_settings(on_nonfinite, audit, accept)
@@ -114,6 +120,8 @@ class SameStepTrainer(Trainer):
         self._training_step: Callable[..., Any] | None = None
         self._give_up: Callable[[], None] | None = None
         super().__init__(*trainer_arguments, **trainer_keywords)
+        if packed and settings.has_default_collator(self):
+            self.data_collator = pack
         self._gathering = Gathering(self, self._files_of_sums)
         settings.refuse_unsupported(self)
         if loss is not None:
@@ -245,6 +253,7 @@ class SameStepTrainer(Trainer):
             ignore_keys,
             metric_key_prefix,
             self._give_up,
+            self._limits.packed,
             self._stepper.feed.keys_by_sample if self._stepper else self._noise == "sample",
         )
 
@@ -270,6 +279,10 @@ class SameStepTrainer(Trainer):
 
     def _lengths_of(self, dataset: Any) -> Any:
         return None
+
+    def _collate_of(self, loader: Any) -> Any:
+        """That of the training steps."""
+        return loader.collate_fn
 
     def _own_loss(self) -> Loss | None:
         """What takes the place of `compute_loss`, in training and in evaluation."""
@@ -364,7 +377,10 @@ class SameStepTrainer(Trainer):
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """Ranks run different numbers of micro-batches, so they add up once a step."""
-        if self.args.include_num_input_tokens_seen != "no":
+        wanted = self.args.include_num_input_tokens_seen
+        if wanted != "no" and self._limits.packed:
+            self.state.num_input_tokens_seen += self._real_tokens()
+        elif wanted != "no":
             batches = self._running.batches(self.state.global_step + 1)
             own = sum(input_tokens(self, batch) for batch in batches)
             self.state.num_input_tokens_seen += sum(self._running.comm.exchange("tokens", own))
@@ -408,6 +424,11 @@ class SameStepTrainer(Trainer):
         is_users = compat.overrides_clipping(self, SameStepTrainer)
         return None if is_users or self.args.max_grad_norm <= 0 else self.args.max_grad_norm
 
+    def _real_tokens(self) -> int:
+        """Those of the open step, which is packed."""
+        lengths: Any = self._running.feed.step(self.state.global_step + 1).samples.lengths
+        return int(lengths.sum())
+
     def _steps_in(self, epoch: int) -> int:
         before = self._running.feed.plan.schedule.steps_before
         return before(epoch + 1) - before(epoch)
@@ -435,16 +456,15 @@ class SameStepTrainer(Trainer):
         comm, modules = settings.joined_communicator(self.args), Modules([model])
         self._plan = self._make_plan(loader)
         plan = spec_of(self._plan)
-        micro_batch, micro_tokens = settings.micro_limits(loader, *self._limits)
-        layout = make_layout(comm, modules, micro_batch, micro_tokens, plan.lengths)
-        own = (membership(plan), plan.steps, digest(plan.lengths), layout, self._noise)
+        limits = settings.micro_limits(loader, self._limits, plan.lengths)
+        own = (membership(plan), plan.steps, digest(plan.lengths), limits, self._noise)
         if any(other != own for other in comm.exchange("the start of training", own)):
             raise InputError(
                 "The ranks differ in their dataset, plan, micro-batch limits or `noise`. Give "
                 "every rank the whole dataset, which samestep shares out, and the same arguments."
             )
-        source = Source(loader.dataset, loader.collate_fn)
+        source = Source(loader.dataset, self._collate_of(loader))
         history = History(self._noise)
         # Trainer's own FSDP shards the model later.
         later = self.args.device if self.is_fsdp_enabled else None
-        return make_feed(plan, source, layout, comm, modules, Workers.of(loader), history, later)
+        return make_feed(plan, source, limits, comm, modules, Workers.of(loader), history, later)

@@ -13,7 +13,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference, DPOTrainer
 
 from samestep.data.source import Source
 from samestep.engine.evaluation import Evaluation
-from samestep.engine.layout import make_layout
+from samestep.engine.layout import Limits, make_layout
 from samestep.errors import CheckpointError, InputError
 from samestep.integrations.counts import Count
 from samestep.losses.balance import WithBalance, parts_in
@@ -32,6 +32,11 @@ class SameStepDPOTrainer(TRLMixin, DPOTrainer):
     """TRL's `DPOTrainer`, with `SameStepTrainer`'s keywords. A sample is a pair."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        if keywords.get("packed"):
+            raise InputError(
+                "DPO's loss reads one row for each answer, so it cannot be `packed`. Remove that; "
+                "pairs of similar length already share a micro-batch."
+            )
         super().__init__(*arguments, **keywords)
         compat.require_names(self, compat.OF_DPO)
         kinds, self._longest = set(self.loss_types), 0
@@ -113,7 +118,7 @@ class SameStepDPOTrainer(TRLMixin, DPOTrainer):
             return dict(zip(compat.REFERENCE_COLUMNS, found, strict=True))
 
         source = Source(dataset, self.data_collator)
-        layout = make_layout(comm, modules, batch_size, None, None)
+        layout = make_layout(comm, modules, Limits(batch_size), None)
         with comm.together():
             result = Evaluation(comm, modules, source, None, layout).run(scores)
         for column in compat.REFERENCE_COLUMNS:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.data.cut import CPU_CALL_COST, GPU_CALL_COST, Layout, cut
+from samestep.data.cut import cut
+from samestep.data.layout import CPU_CALL_COST, GPU_CALL_COST, Layout
 
 
 def by_length(forward: Callable[..., Any], multiple: int, *args: Any, **inputs: Any) -> Any:

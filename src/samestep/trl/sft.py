@@ -1,12 +1,14 @@
 """`SameStepSFTTrainer`."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from trl.trainer.sft_trainer import SFTTrainer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling, SFTTrainer
 
+from samestep.data.pack import pack
 from samestep.errors import InputError
 from samestep.trl import compat
 from samestep.trl.base import TRLMixin, has_noise, lengths_in
@@ -34,6 +36,11 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
             collator.padding_free = False
         columns = getattr(self.train_dataset, "column_names", None) or ()
         self._is_packed = "seq_lengths" in columns
+        if self._limits.packed and self._is_packed:
+            raise InputError(
+                "TRL's `packing` has packed the dataset already, which changes the steps, and "
+                "`packed=True` packs within each step. Keep one of the two."
+            )
         is_flat = getattr(collator, "padding_free", False)
         has_bare_padding = args.pad_to_multiple_of if is_flat else self._is_packed
         if self.aux_loss_enabled and has_bare_padding and "padding" not in self._settings.accept:
@@ -46,6 +53,16 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
     def _lengths_of(self, dataset: Any) -> Any:
         lengths = lengths_in(dataset, "input_ids")
         return None if lengths is None else np.maximum(lengths, 1)
+
+    def _collate_of(self, loader: Any) -> Any:
+        if (
+            not self._limits.packed
+            or type(self.data_collator) is not DataCollatorForLanguageModeling
+        ):
+            return loader.collate_fn
+        collator: Any = copy.copy(self.data_collator)
+        collator.padding_free, collator.pad_to_multiple_of = False, None
+        return partial(_packed, collator)
 
     def _targets(self, batch: Any) -> Tensor:
         labels: Tensor = batch.get("shift_labels", batch["labels"][..., 1:])
@@ -69,9 +86,17 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
         before = compat.tokens_seen(self)
         loss = super()._whole_step(model, inputs, num_items_in_batch)
         lengths = self._running.feed.step(self.state.global_step + 1).samples.lengths
-        if (self.padding_free or self._is_packed) and lengths is not None:
+        if self._limits.packed:
+            compat.set_tokens_seen(self, before + self._real_tokens())
+        elif (self.padding_free or self._is_packed) and lengths is not None:
             # With no attention mask TRL counts padding too, so this is that of one whole batch.
             multiple = getattr(self.args, "pad_to_multiple_of", None) or 1
             rows, width = (1, lengths.sum()) if self.padding_free else (len(lengths), lengths.max())
             compat.set_tokens_seen(self, before + rows * -(-int(width) // multiple) * multiple)
         return loss
+
+
+def _packed(collator: Any, samples: list[Any]) -> dict[str, Any]:
+    """TRL's collator says what each sample's tokens and labels are."""
+    alone = (collator([sample]) for sample in samples)
+    return pack([{name: each[name][0] for name in ("input_ids", "labels")} for each in alone])

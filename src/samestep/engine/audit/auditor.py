@@ -12,6 +12,7 @@ from samestep.distributed.communicator import Communicator
 from samestep.engine.audit.cuts import NO_GRADIENT, compare_cuts
 from samestep.engine.audit.effects import Effects, find_effects, find_own_generator
 from samestep.engine.audit.groups import fixed_statistics
+from samestep.engine.audit.packing import with_packing
 from samestep.engine.audit.probe import Probe, Trial
 from samestep.engine.audit.samples import Rows, Samples
 from samestep.engine.audit.state import IteratorUsed, State
@@ -135,7 +136,10 @@ class Auditor:
                 rows, definition = _first_pass(probe), definition_of(function)
                 effects = find_effects(probe, rows, definition)
                 findings += find_own_generator(probe, rows)
-                findings += compare_cuts(probe, rows, definition)
+                found = compare_cuts(probe, rows, definition)
+                if step.feed.layout.packing:
+                    found = with_packing(probe, rows, found, definition)
+                findings += found
                 if not any(each.is_fault for each in findings) and not state.modules.has_shards:
                     # A `Joint` promises the memory of one micro-batch.
                     most = samples.limit if isinstance(job.loss, Joint) else len(step.samples())

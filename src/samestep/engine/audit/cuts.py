@@ -69,6 +69,19 @@ def compare_cuts(
     return faults or findings[:1] or [NO_GRADIENT]
 
 
+def beyond_rounding(probe: Probe, *sides: tuple[list[Rows], Trial]) -> bool:
+    """Whether two ways to compute a gradient differ."""
+    gap = distance(*(probe.gradient(*side) for side in sides))
+    if not probe.rounding.tolerance < gap < math.inf:
+        return False
+    return gap > _FLOOR_MARGIN * _floor(probe, *sides[0])
+
+
+def _floor(probe: Probe, cut: list[Rows], trial: Trial) -> float:
+    jittered = (probe.gradient(cut, trial._replace(jitter=sign)) for sign in (1, -1))
+    return max(distance(probe.gradient(cut, trial), each) for each in jittered)
+
+
 def _distinct(parts: dict[Key, Part]) -> list[tuple[Key, Part]]:
     """One from each line, since a small term would hide behind a large one."""
     by_line = {(p.origin.calls or key, p.is_product): (key, p) for key, p in parts.items()}
@@ -126,7 +139,7 @@ class _Comparison:
             return undecided("`collate` or the loss reads only the first sample of a batch")
         if not probe.repeats(rows, trial):
             return undecided("the loss gave two different gradients for the same batch and seed")
-        floor = self._floor(larger, trial)
+        floor = _floor(probe, larger, trial)
         self._limit = max(probe.rounding.tolerance, _FLOOR_MARGIN * floor)
         if gap <= self._limit:
             return Finding(PASSED) if floor < _HIGHEST_FLOOR else NO_GRADIENT
@@ -197,7 +210,7 @@ class _Comparison:
             elif len({probe.measure(each, trial).draws for each in same + mixed}) > 1:
                 is_even = False
             elif fault is None:
-                if gap > _FLOOR_MARGIN * self._floor(mixed, trial):
+                if gap > _FLOOR_MARGIN * _floor(probe, mixed, trial):
                     is_reweighted = self._part.declared and self._is_combination(mixed, same, trial)
                     fault = self._fault(WRONG_COUNT if is_reweighted else COUPLED, gap)
                 else:
@@ -214,11 +227,6 @@ class _Comparison:
 
     def _gap(self, first: list[Rows], second: list[Rows], trial: Trial) -> float:
         return distance(self._probe.gradient(first, trial), self._probe.gradient(second, trial))
-
-    def _floor(self, cut: list[Rows], trial: Trial) -> float:
-        gradient = self._probe.gradient
-        jittered = (gradient(cut, trial._replace(jitter=sign)) for sign in (1, -1))
-        return max(distance(gradient(cut, trial), each) for each in jittered)
 
     def _fault(self, outcome: str, gap: float) -> Finding:
         cause, fix = _CAUSES[outcome]

@@ -76,7 +76,7 @@ def find_own_generator(probe: Probe, rows: Rows) -> list[Finding]:
     probe.state.restore()
     for reading in range(2):
         seed_all(seeds.audit(0))
-        with probe.state.passing():
+        with probe.state.passing(), probe.packer_for(rows):
             batches.append(probe.samples.collated(rows, reading))
     first, second = ([t for t in tensors_in(batch) if is_plain(t)] for batch in batches)
     if len(first) == len(second) and all(map(is_equal, first, second)):

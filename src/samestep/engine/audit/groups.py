@@ -243,8 +243,8 @@ def _split_calls(probe: Probe, modules: Modules, rows: Rows) -> set[Call] | None
 
     def run(*groups: Rows) -> _Watched:
         split = _Watched(modules, [size] * len(groups))
-        with probe.state.passing():
-            batch = probe.samples.collated(sum(groups, ()))
+        with probe.state.passing(), probe.packer_for(rows := sum(groups, ())):
+            batch = probe.samples.collated(rows)
         with split.applied():
             probe.run(sum(groups, ()), Trial(), batch, [_Reads(split), _Choices(split, modules)])
         return split

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
+from samestep.data.pack import Form, Packer
 from samestep.data.planned import PlannedStep
 from samestep.distributed.communicator import Communicator
 from samestep.engine.audit.noise import Noise
@@ -37,6 +38,8 @@ class Trial(NamedTuple):
     key: Key | None = None
     """The part of the loss to follow, or None for all. Every `Sum` is part -1."""
     jitter: int = 0
+    form: Form = Form()
+    """The rows that `pack` is to make."""
 
 
 class Measured(NamedTuple):
@@ -73,6 +76,8 @@ class Probe:
         self.saw_noise = self.saw_zero_weight = False
         self.keys: set[Key] = set()
         """Every part of the loss that it has met."""
+        self.packer = Packer(step.feed.source.packing, 0)
+        """That of the latest pass."""
         self._comm = comm
         self._job = job
         self._step = step
@@ -84,6 +89,9 @@ class Probe:
         """That of a step made of these micro-batches."""
         found = [self.measure(rows, trial) for rows in cut]
         return mean_of([each.sketch for each in found], sum(each.count or 0 for each in found))
+
+    def packer_for(self, rows: Rows, form: Form | None = None) -> Packer:
+        return Packer(self.packer.packing, len(rows), form or Form())
 
     def repeats(self, rows: Rows, trial: Trial) -> bool:
         first = self.measure(rows, trial)
@@ -116,8 +124,10 @@ class Probe:
         try:
             with self.state.passing(), NoCollectives(self._comm.size), operations:
                 with self._in_step_with_other_ranks():
-                    with self._collating(rows):
+                    packer = self.packer_for(rows, trial.form)
+                    with self._collating(rows), packer:
                         batch = self.samples.collated(rows) if collated is None else collated
+                    self.packer = packer
                     with self._transferring(rows):
                         batch = self._step.on_device(batch, len(rows))
                     with self._computing(), ExitStack() as on:

@@ -78,7 +78,9 @@ class Samples:
         order = self._by_size
         places = np.linspace(0, len(order) - 1, min(len(order), max(self.limit, 2), FEW_ROWS))
         pairs = ((a, b) for a in order for b in order if a < b and self.are_alike((a, b)))
-        return [tuple(order[int(place)] for place in places), next(pairs, (order[0], order[0]))]
+        found = [tuple(order[int(place)] for place in places), next(pairs, (order[0], order[0]))]
+        # A model may take no row as wide as those are when packed.
+        return found + [tuple(order[:2])] * bool(self._step.feed.layout.packing)
 
     def are_alike(self, rows: Sequence[int]) -> bool:
         """Whether they have one shape, and so need no padding."""

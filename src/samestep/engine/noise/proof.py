@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import combinations, product
 
+from samestep.data.pack import Form
 from samestep.engine.audit.probe import Trial
 from samestep.engine.audit.samples import Rows
 from samestep.engine.audit.sketches import Vector, distance, mean_of
@@ -124,9 +125,10 @@ class Proof:
     def _gap(self, off: Collection[Site]) -> float:
         def gap(a: int, b: int, contrast: Contrast | None) -> float:
             apart = self.gradient([(a, a), (b, b)], off, Trial(), contrast)
-            mixed = (
-                self.gradient([each, each], off, Trial(), contrast) for each in ((a, b), (b, a))
-            )
+            others = [((a, b), Trial()), ((b, a), Trial())]
+            if any(rule.row_axis is not None for rule in self.rules.values()):
+                others.append(((a, b), Trial(form=Form(per_row=1))))
+            mixed = (self.gradient([each, each], off, trial, contrast) for each, trial in others)
             return max(distance(apart, each) for each in mixed)
 
         return self._worst(gap)
@@ -155,7 +157,7 @@ class Proof:
 
 def _variants(rule: Rule, share: int, is_left: bool) -> Iterator[Rule]:
     """The likeliest first."""
-    ragged = sorted(rule.ragged - set(rule.axes if rule.tie is Tie.PACKED else ()))
+    ragged = [] if rule.is_packed else sorted(rule.ragged)
     sizes = [0, len(ragged), *range(1, len(ragged))]
     sides = [frozenset(axes) for n in dict.fromkeys(sizes) for axes in combinations(ragged, n)]
     sides.sort(key=lambda axes: is_left and len(axes) < len(ragged))

@@ -6,7 +6,9 @@ No size is ever compared with the number of rows, so none that equals it by chan
 from collections import defaultdict
 from collections.abc import Mapping
 
+from samestep.data.pack import Form
 from samestep.engine.audit.samples import Rows
+from samestep.engine.noise.placed import placed_rule
 from samestep.engine.noise.trials import Pass, Trials
 from samestep.errors import is_out_of_memory
 from samestep.noise.recording import Seen
@@ -38,34 +40,34 @@ class Survey:
         self._trials = trials
         self._known = known
         self._rows_allowed = rows_allowed
-        self._passes: dict[Rows, Pass | None] = {}
-        self._draws: dict[Rows, dict[Identity, list[Seen]]] = {}
+        self._passes: dict[tuple[Rows, Form | None], Pass | None] = {}
+        self._draws: dict[tuple[Rows, Form | None], dict[Identity, list[Seen]]] = {}
 
     def add(self, row: int) -> None:
         for pair in dict.fromkeys([(row, row), (row, self._trials.samples.chosen[0])]):
             if pair not in self.pairs and self.run(pair):
                 self.pairs.append(pair)
 
-    def run(self, rows: Rows) -> Pass | None:
+    def run(self, rows: Rows, form: Form | None = None) -> Pass | None:
         """None if these samples do not go together, or do not fit."""
-        if rows not in self._passes:
-            self._passes[rows], self._draws[rows] = None, defaultdict(list)
+        if (key := (rows, form)) not in self._passes:
+            self._passes[key], self._draws[key] = None, defaultdict(list)
             try:
-                self._passes[rows] = found = self._trials.shapes(rows, self._known)
+                self._passes[key] = found = self._trials.shapes(rows, self._known, form)
             except Exception as error:
                 if is_out_of_memory(error) and self._trials.state.modules.has_shards:
                     raise
                 self.error = self.error or error.with_traceback(None)
                 return None
             for seen in found.seen:
-                self._draws[rows][identity_of(seen.call.site)].append(seen)
-        return self._passes[rows]
+                self._draws[key][identity_of(seen.call.site)].append(seen)
+        return self._passes[key]
 
     def seen(self) -> list[Seen]:
         return [each for found in self._passes.values() if found for each in found.seen]
 
-    def shapes(self, rows: Rows, identity: Identity) -> list[Shape]:
-        return [seen.shape for seen in self._draws[rows].get(identity, ())]
+    def shapes(self, rows: Rows, identity: Identity, form: Form | None = None) -> list[Shape]:
+        return [seen.shape for seen in self._draws[rows, form].get(identity, ())]
 
     def beside(self, pair: Rows, identity: Identity | None = None) -> Rows | None:
         """A batch like `pair` with another number of rows."""
@@ -82,10 +84,12 @@ class Survey:
             return None
         pure = [pair for pair in pairs if pair[0] == pair[1]]
         base = (pure or pairs)[0]
+        kinds = {seen.kind for seen in self._draws[base, None][identity]}
+        if placed := self._placed(identity, pairs, kinds):
+            return placed
         if (other := self.beside(base, identity)) is None:
             return _UNEVEN
         rule = _compared(self.shapes(base, identity), self.shapes(other, identity), len(other))
-        kinds = {seen.kind for seen in self._draws[base][identity]}
         if rule.axes and "randperm" in kinds:
             return _MIXES
         if rule.axes:
@@ -109,6 +113,24 @@ class Survey:
             calls=calls.pop() if rule.tie is Tie.SHARED and len(calls) == 1 else rule.calls,
             is_fused=is_square and rule.axes == (-4,) and sizes[0] == 1 and len(sizes) == 4,
         )
+
+    def _placed(self, identity: Identity, pairs: list[Rows], kinds: set[str]) -> Rule | None:
+        """If the draw follows the shape that `pack` is told to make."""
+        for pair in pairs:
+            plain = self.run(pair)
+            assert plain is not None
+            if not (packing := plain.packer.packing) or not plain.packer.placements:
+                return None
+            forms = [None, Form(filling=1), *[Form(per_row=1)] * packing.has_rows]
+            passes = [self.run(pair, form) for form in forms]
+            shapes = [self.shapes(pair, identity, form) for form in forms]
+            if all(shapes):
+                if all(each == shapes[0] for each in shapes):
+                    return None
+                placements = [each.packer.placement for each in passes if each]
+                every = [shape for each in pairs for shape in self.shapes(each, identity)]
+                return placed_rule(shapes, placements, common_sizes(every), kinds)
+        return _UNEVEN
 
     def _packed(self, rule: Rule, identity: Identity, pure: list[Rows]) -> Rule | None:
         """If two samples together take as much as they do apart."""

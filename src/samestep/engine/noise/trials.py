@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from torch.autograd.graph import saved_tensors_hooks
 
+from samestep.data.pack import Form, Packer
 from samestep.engine.audit.noise import Noise
 from samestep.engine.audit.probe import Measured, Probe, Trial
 from samestep.engine.audit.samples import Rows
@@ -27,6 +28,7 @@ class Pass(NamedTuple):
     has_misfit: bool
     host: dict[Site, tuple[float, float]]
     """Where `random` and NumPy ended, in the parts of the pass that drew from them."""
+    packer: Packer
 
 
 class _Unheld(Noise):
@@ -45,15 +47,16 @@ class Trials(Probe):
         """Whether a pass has used a generator object, whose noise is the user's affair."""
         self._modules = modules
 
-    def shapes(self, rows: Rows, rules: Mapping[Site, Rule]) -> Pass:
+    def shapes(self, rows: Rows, rules: Mapping[Site, Rule], form: Form | None = None) -> Pass:
         """If the loss allows, a forward pass that keeps nothing, and so takes little memory."""
+        trial = Trial(form=form or Form())
         try:
             with saved_tensors_hooks(lambda _: None, _refuse):
-                return self.keyed(rows, rules, (), Trial(key=_NO_PART))
+                return self.keyed(rows, rules, (), trial._replace(key=_NO_PART))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-        return self.keyed(rows, rules, (), Trial())
+        return self.keyed(rows, rules, (), trial)
 
     def keyed(
         self,
@@ -71,7 +74,8 @@ class Trials(Probe):
         self._note_host()
         self.has_drawn_its_own |= self.state.has_drawn()
         seen = [each for recording in self._recordings for each in recording.seen]
-        return Pass(measured, seen, any(each.has_misfit for each in self._recordings), self._host)
+        has_misfit = any(each.has_misfit for each in self._recordings)
+        return Pass(measured, seen, has_misfit, self._host, self.packer)
 
     def _noise(self, trial: Trial) -> Noise:
         return _Unheld(None)
@@ -81,7 +85,9 @@ class Trials(Probe):
 
     def _transferring(self, rows: Rows) -> AbstractContextManager[Any]:
         self._note_host()
-        return self._begin(rows, Purpose.MODEL, self._step.update)
+        recording = self._begin(rows, Purpose.MODEL, self._step.update)
+        recording.placement = self.packer.placement
+        return recording
 
     def _computing(self) -> AbstractContextManager[Any]:
         self._recordings[-1].modules = self._modules
