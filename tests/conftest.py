@@ -1,6 +1,7 @@
 import gc
 import os
 import runpy
+import signal
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,10 @@ STARTUP = Path(__file__).parent / "startup"
 
 def pytest_configure():
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
+    # `nohup` and a shell's `&` ignore these, and so would the runs that tests send them to.
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
     paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(STARTUP)]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)

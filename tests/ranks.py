@@ -10,8 +10,11 @@ import traceback
 import warnings
 
 import cloudpickle
+import psutil
 
 TIMEOUT = 180
+# A process group that something still holds keeps its threads, which poll and slow every test.
+THREADS_BEFORE_COLLECTING, THREADS_BEFORE_RESTART = 24, 96
 SLOW_IMPORTS = ("torch", "torch._dynamo", "lightning", "transformers.trainer")
 
 
@@ -40,6 +43,9 @@ class Ranks:
         self._workers.clear()
 
     def _run(self, processes, function, args, kwargs):
+        threads = (psutil.Process(process.pid).num_threads() for process, _ in self._workers)
+        if max(threads, default=0) > THREADS_BEFORE_RESTART:
+            self.close()
         multiprocessing.set_forkserver_preload([*filter(sys.modules.get, SLOW_IMPORTS)])
         while len(self._workers) < processes:
             # Forks share their imports, but also their hashes and addresses, which real ranks
@@ -106,6 +112,8 @@ def _serve(pipe):
             outcome = cloudpickle.dumps((error, traceback.format_exc()))
         if dist.is_initialized():
             dist.destroy_process_group()
+        if psutil.Process().num_threads() > THREADS_BEFORE_COLLECTING:
+            gc.collect()
         os.environ.clear()
         os.environ.update(environment)
         pipe.send_bytes(outcome)

@@ -196,6 +196,7 @@ def test_a_finished_group_keeps_no_socket_or_memory(ranks, transport):
         maps = [path for path in paths if path.startswith(("/memfd:samestep", "/dev/shm/#"))]
         return len(process.net_connections("unix")), len(maps)
 
+    ranks.close()  # A framework's caches may hold the groups of earlier tests.
     first = ranks(2, held)
     assert [maps for _, maps in first] == [1, 1]
     assert ranks(2, held) == first
