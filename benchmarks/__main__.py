@@ -14,10 +14,11 @@ from benchmarks import link
 from benchmarks.environment import prepare
 
 _NAMES = (
-    "medquad ewt demo equal equal-short digits-tensors digits-samples joint dropout-gpt2 "
-    "dropout-bert batchnorm distilgpt2 sft dpo save scale"
+    "medquad ewt demo medquad-flat ewt-flat compiled auto-gpt2 auto-bert auto-resnet equal "
+    "equal-short digits-tensors digits-samples joint dropout-gpt2 dropout-bert batchnorm "
+    "distilgpt2 sft dpo save scale"
 )
-_NEED_DATA = ["medquad", "ewt", "sft", "dpo"]
+_NEED_DATA = ["medquad", "ewt", "medquad-flat", "ewt-flat", "sft", "dpo"]
 _FINDINGS = ("save", "scale")
 """These race nobody, and run on one process."""
 
@@ -26,7 +27,7 @@ def _chosen_cases(only: str | None, data: Path | None, quick: bool) -> list[str]
     known = _NAMES.split()
     if only is None:
         left_out = ["demo"] if data else _NEED_DATA
-        return [name for name in known if name not in left_out + ["distilgpt2"] * quick]
+        return [name for name in known if name not in left_out + ["distilgpt2", "compiled"] * quick]
     for name in (names := [name.strip() for name in only.split(",")]):
         if name not in known:
             raise click.UsageError(f"There is no case {name!r}. Choose from {', '.join(known)}.")
@@ -150,6 +151,8 @@ def main(
             except JobError as error:
                 record["failures"].append(f"{name} on {count} process(es): {error}")
                 publish(f"**Failed:** {record['failures'][-1]}")
+    if len(record["cases"]) > 1:
+        publish(report.targets(record["cases"]))
     sys.exit(bool(record["failures"]))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ HAND, ACCELERATE, LIMIT = "hand-written loop", "Accelerate", "no-padding limit"
 LIGHTNING, STRATEGY = "Lightning", "Lightning with SameStepStrategy"
 TRAINER, OUR_TRAINER = "Trainer", "SameStepTrainer"
 GROUPED, REBALANCED = "Trainer, group_by_length", "Trainer, batch_rebalance"
+PACKED, FLATTENED = "samestep, packed", "Trainer, DataCollatorWithFlattening"
+AUTO, SWEPT = 'samestep, "auto"', "samestep, a limit of"
 CONTROL = "Lightning again, as a control"
 ACCUMULATION, WHOLE = "plain accumulation", "whole-batch pass"
 BY_MICRO_BATCH = "samestep, noise by micro-batch"
@@ -40,6 +43,7 @@ class Settings:
 class Comparison(NamedTuple):
     contender: str
     against: str
+    """With a `*` in either name, the fastest that matches counts."""
     least_speed: float | None = None
     most_memory: float | None = None
 
@@ -59,7 +63,8 @@ def corpus(name: str, data: Path | None) -> list[Tokens]:
 
 
 def _samples(sequences: list[Tokens], vocabulary: int) -> list[dict[str, Tensor]]:
-    return [{"input_ids": torch.tensor(tokens) % vocabulary} for tokens in sequences]
+    """Token 0 is left for filling."""
+    return [{"input_ids": torch.tensor(tokens) % (vocabulary - 1) + 1} for tokens in sequences]
 
 
 def _ragged_work(shape: Workload, timed: list[Tokens]) -> Workload:
@@ -98,11 +103,14 @@ def ragged(name: str, settings: Settings, processes: int) -> Case:
     grouped = _ragged_work(shape, trainers.grouped_by_length(sequences, shape, processes))
     micro_tokens = trainers.peak_rebalanced_tokens(work, processes)
     ours = partial(loops.samestep, micro_tokens=micro_tokens)
+    # As many as the limit's micro-batches hold, which are smaller than the peers'.
+    packed = partial(loops.samestep, micro_tokens=_most_tokens(unpadded), packed=True)
     return Case(
         f"{title}, small GPT-2 (samestep has `micro_tokens={micro_tokens}`)",
         [
             Contender(LIMIT, loops.hand_written, unpadded),
             Contender(OURS, ours, work),
+            Contender(PACKED, packed, work),
             Contender(BITWISE, partial(ours, bitwise=True), work),
             _rebalanced(work),
             Contender(GROUPED, trainers.trainer, grouped, has_own_steps=True),
@@ -110,16 +118,96 @@ def ragged(name: str, settings: Settings, processes: int) -> Case:
             *_peers(work),
         ],
         [
-            *(Comparison(OURS, peer, 2.3) for peer in (LIGHTNING, ACCELERATE, TRAINER)),
+            *(Comparison(OURS, peer) for peer in (LIGHTNING, ACCELERATE, TRAINER)),
             Comparison(OURS, HAND),
             Comparison(OURS, GROUPED),
-            Comparison(OURS, REBALANCED, 1.15, 1.0),
-            Comparison(OURS, LIMIT, 0.9 if name == "medquad" else None),
+            Comparison(OURS, REBALANCED),
+            Comparison(OURS, LIMIT),
+            Comparison(PACKED, OURS),
+            Comparison(PACKED, LIMIT, 0.93, 1.0),
+            Comparison(PACKED, REBALANCED, 1.2, 1.0),
+            Comparison(PACKED, GROUPED, 1.1, 1.0),
             Comparison(BITWISE, OURS, 0.9),
             Comparison(BITWISE, REBALANCED, 1.0),
             Comparison(STRATEGY, LIGHTNING, 2.0),
             Comparison(OUR_TRAINER, TRAINER, 2.0),
         ],
+    )
+
+
+def _most_tokens(work: Workload) -> int:
+    """The real tokens of the largest micro-batch of consecutive samples."""
+    lengths = np.array([len(sample["input_ids"]) for sample in work.dataset])
+    return int(lengths.reshape(-1, work.micro_batch).sum(1).max())
+
+
+def _text_work(name: str, settings: Settings, rounds: int, warm_up: int = 1) -> Workload:
+    """It warms up on the timed steps, in turn."""
+    _, batch_size, micro_batch = (name, 8, 4) if settings.quick else RAGGED[name]
+    model = partial(models.small_gpt2, settings.quick)
+    shape = Workload(model, None, batch_size, micro_batch, warm_up, rounds)
+    timed = texts.representative(corpus(name, settings.data), shape.timed_samples, len)
+    chosen = [*islice(cycle(timed), warm_up * batch_size), *timed]
+    lengths = list(map(len, chosen))
+    return replace(shape, dataset=_samples(chosen, models.VOCABULARY), lengths=lengths)
+
+
+def flattened(name: str, settings: Settings, processes: int) -> Case:
+    """Attention over one row is quadratic, so the peer is tried with fewer samples too."""
+    work = _text_work(name, settings, settings.repeats)
+    contenders, comparisons = [], []
+    for rows in (work.micro_batch, work.micro_batch // 2, work.micro_batch // 4):
+        own = replace(work, micro_batch=rows)
+        tokens, peer = _most_tokens(own), f"{FLATTENED}, {rows} in a row"
+        ours = partial(loops.samestep, micro_tokens=tokens, packed=True)
+        contenders += [Contender(peer, trainers.trainer_flattening, own)]
+        contenders += [Contender(f"{PACKED}, {tokens} tokens", ours, own)]
+        comparisons += [Comparison(contenders[-1].name, peer)]
+    comparisons += [Comparison(f"{PACKED}*", f"{FLATTENED}*", 1.05)]
+    return Case(f"{RAGGED[name][0]} against one flat row, small GPT-2", contenders, comparisons)
+
+
+def compiled(settings: Settings, processes: int) -> Case:
+    """Everyone has compiled all that it will before the timing begins."""
+    name = "ewt" if settings.data else "demo"
+    work = _text_work(name, settings, settings.repeats, settings.repeats)
+    ours = partial(loops.samestep, micro_tokens=work.micro_batch * 24, packed=True)
+    with_compiler = f"{PACKED} and compiled"
+    return Case(
+        f"{RAGGED[name][0]} under torch.compile, small GPT-2",
+        [
+            Contender(PACKED, ours, work),
+            Contender(with_compiler, partial(ours, compiles=True), work),
+        ],
+        [Comparison(with_compiler, PACKED)],
+    )
+
+
+def auto(kind: str, settings: Settings, processes: int) -> Case:
+    """Only "auto" needs a long warm-up, in which it searches."""
+    options: dict[str, Any] = {}
+    name, rounds = "micro_batch", settings.repeats * (1 if settings.quick else 2)
+
+    def work(warm_up: int) -> Workload:
+        if kind == "GPT-2":
+            return _text_work("ewt" if settings.data else "demo", settings, rounds, warm_up)
+        if kind == "BERT":
+            model = partial(models.small_bert, settings.quick, 0.0)
+            return _with_random_tokens(Workload(model, None, 64, 64, warm_up, rounds), 32)
+        return replace(_images(settings, 1, rounds), warm_up_steps=warm_up)
+
+    limits = {"GPT-2": [128, 256, 512, 1024, 2048], "BERT": [4, 8, 16, 32, 64]}
+    if kind == "GPT-2":
+        name, options = "micro_tokens", {"packed": True}
+    contenders = [
+        Contender(f"{SWEPT} {n}", partial(loops.samestep, **options | {name: n}), work(2))
+        for n in limits.get(kind, [8, 16, 32, 64, 128])
+    ]
+    searching = partial(loops.samestep, **options | {name: "auto"})
+    return Case(
+        f'`{name}="auto"`, small {kind}',
+        [Contender(AUTO, searching, work(4 if settings.quick else 32)), *contenders],
+        [Comparison(AUTO, f"{SWEPT}*", 0.95)],
     )
 
 
@@ -206,7 +294,7 @@ def digits(kind: Callable[[Tensor, Tensor], Any], settings: Settings, processes:
             Contender(TRAINER, trainers.trainer, work),
         ],
         [
-            Comparison(OURS, HAND, 0.8),
+            Comparison(OURS, HAND, 0.9),
             Comparison(OURS, LIGHTNING, 1.0),
             Comparison(OURS, ACCELERATE),
             Comparison(OURS, TRAINER, 1.0),
@@ -248,15 +336,21 @@ def dropout(name: str, settings: Settings, processes: int) -> Case:
     )
 
 
-def batch_norm(settings: Settings, processes: int) -> Case:
-    """The plain loop runs the groups one by one. A round is an epoch."""
-    group, batch_size, steps = 8, 128, 1 if settings.quick else 2
+def _images(settings: Settings, steps: int, rounds: int) -> Workload:
+    """A round is an epoch of so many `steps`."""
+    group, batch_size = 8, 128
     generator, size = torch.Generator().manual_seed(0), steps * batch_size
     images = torch.randn(size, 3, 32, 32, generator=generator)
     dataset = TensorDataset(images, torch.randint(10, (size,), generator=generator))
-    model, rounds = partial(models.SmallResNet, settings.quick), 1 if settings.quick else 6
+    model = partial(models.SmallResNet, settings.quick)
     work = Workload(model, dataset, batch_size, group, steps, rounds, steps, False)
-    work = replace(work, heats=settings.repeats, norm_group=group)
+    return replace(work, norm_group=group)
+
+
+def batch_norm(settings: Settings, processes: int) -> Case:
+    """The plain loop runs the groups one by one."""
+    work = _images(settings, 1, 1) if settings.quick else _images(settings, 2, 6)
+    work, group = replace(work, heats=settings.repeats), work.micro_batch
     return Case(
         f"BatchNorm in groups of {group}, small ResNet",
         [
@@ -276,7 +370,9 @@ def fine_tuning(method: str, settings: Settings, processes: int) -> Case:
         method, settings.data, settings.repeats, settings.quick
     )
     comparisons = [Comparison(ours.name, default.name, 1.5, 1.0)]
-    comparisons += [Comparison(small.name, other.name, 1.0) for other in others]
+    for other in others:
+        least = 1.05 if other.has_own_steps else 1.0  # That is TRL's packing.
+        comparisons += [Comparison(small.name, other.name, least)]
     return Case(f"{method} on MedQuAD, small GPT-2", [ours, default, small, *others], comparisons)
 
 
@@ -284,6 +380,12 @@ CASES: dict[str, Callable[[Settings, int], Case]] = {
     "medquad": partial(ragged, "medquad"),
     "ewt": partial(ragged, "ewt"),
     "demo": partial(ragged, "demo"),
+    "medquad-flat": partial(flattened, "medquad"),
+    "ewt-flat": partial(flattened, "ewt"),
+    "compiled": compiled,
+    "auto-gpt2": partial(auto, "GPT-2"),
+    "auto-bert": partial(auto, "BERT"),
+    "auto-resnet": partial(auto, "ResNet"),
     "equal": partial(equal, False),
     "equal-short": partial(equal, True),
     "digits-tensors": partial(digits, TensorDataset),

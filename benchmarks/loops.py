@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import samestep as ss
 from benchmarks.models import info_nce, pad, targets
 from benchmarks.workload import Entry
+from samestep.arguments import Limit
 
 
 def loader(entry: Entry, *, shards: bool) -> DataLoader[Any]:
@@ -95,7 +96,11 @@ def accelerate(entry: Entry) -> None:
                 optimizer.zero_grad()
 
 
-def samestep(entry: Entry, *, micro_tokens: int | None = None, **options: Any) -> None:
+def samestep(
+    entry: Entry, *, micro_tokens: Limit = None, compiles: bool = False, **options: Any
+) -> None:
+    if compiles:
+        entry.model.transformer.compile(dynamic=False)  # type: ignore[union-attr]
     work, model = entry.work, entry.model
     shift = int(type(model).__name__ != "BertForMaskedLM")
 
@@ -110,7 +115,7 @@ def samestep_joint(entry: Entry) -> None:
     _run(entry, ss.Joint(lambda batch: entry.model(**batch), info_nce), None)
 
 
-def _run(entry: Entry, loss: Any, micro_tokens: int | None, **options: Any) -> None:
+def _run(entry: Entry, loss: Any, micro_tokens: Limit, **options: Any) -> None:
     work = entry.work
     ss.device()
     plan = ss.Plan(
@@ -122,15 +127,13 @@ def _run(entry: Entry, loss: Any, micro_tokens: int | None, **options: Any) -> N
         norm_group=work.norm_group,
     )
     learner = ss.Learner(entry.model, entry.optimizer, clip_norm=work.clip_norm)
+    defaults = {
+        "micro_batch": None if micro_tokens else entry.micro_batch,
+        "micro_tokens": micro_tokens,
+        "collate": ss.pack if options.get("packed") else pad if work.is_text else None,
+    }
     with ss.Run(
-        plan,
-        work.dataset,
-        state={"net": learner},
-        micro_batch=None if micro_tokens else entry.micro_batch,
-        micro_tokens=micro_tokens,
-        collate=pad if work.is_text else None,
-        progress=False,
-        **options,
+        plan, work.dataset, state={"net": learner}, progress=False, **defaults | options
     ) as run:
         for step in run:
             step.update(learner, loss)

@@ -72,7 +72,8 @@ class _Stopwatch:
         if not torch.is_grad_enabled():
             return  # An extra pass costs time, but trains on nothing more.
         if self._work.is_text:
-            self._masks.append(kwargs["attention_mask"])
+            # Packed rows have no mask, and no text has token 0.
+            self._masks.append(kwargs.get("attention_mask", kwargs["input_ids"] != 0))
         else:
             self._rows += (args[0] if args else kwargs["images"]).shape[0]
 

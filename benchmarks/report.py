@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from importlib.metadata import version
 from typing import Any
 
@@ -28,7 +29,10 @@ The ragged steps are drawn at even quantiles of length, and are the same for all
 exceptions. The no-padding limit is the hand-written loop on each step's tokens, recut into equal
 rows. `group_by_length` gives up random steps, and needs a whole dataset to sort; Trainer is fed
 an even selection of the micro-batches that its sampler forms there. On ragged data samestep's
-`micro_tokens` is the largest micro-batch of `batch_rebalance`, and the adapters get `lengths`."""
+`micro_tokens` is the largest micro-batch of `batch_rebalance`, and the adapters get `lengths`.
+Packed, it is the largest micro-batch of the no-padding limit, or of the flat row beside it."""
+
+_COMPARED = ["Contender", "Against", "Speed", "Peak memory", "Target", "Met"]
 
 
 def table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
@@ -82,10 +86,18 @@ def figures(case: Case, outcomes: dict[str, Outcome], clock: str) -> dict[str, A
         "contenders": contenders,
         "comparisons": [
             _compare(pair, contenders, clock, pair.against not in unpaired)
-            for pair in case.comparisons
+            for pair in (_among(pair, contenders) for pair in case.comparisons)
             if pair.contender in contenders and pair.against in contenders
         ],
     }
+
+
+def _among(pair: Comparison, contenders: dict[str, Any]) -> Comparison:
+    def fastest(pattern: str) -> str:
+        names = [name for name in contenders if fnmatchcase(name, pattern)]
+        return max(names, key=lambda name: contenders[name]["speed"], default=pattern)
+
+    return pair._replace(contender=fastest(pair.contender), against=fastest(pair.against))
 
 
 def _require_equal_work(real: dict[str, list[int]]) -> None:
@@ -139,11 +151,22 @@ def markdown(result: dict[str, Any]) -> str:
                 speeds,
             ),
             table(
-                ["Contender", "Against", "Speed", "Peak memory", "Target", "Met"],
+                _COMPARED,
                 map(_comparison_row, result["comparisons"]),
             ),
         ]
     )
+
+
+def targets(results: list[dict[str, Any]]) -> str:
+    """Every comparison that has a target, in one table."""
+    rows = [
+        [result["case"], result["processes"], *_comparison_row(row)]
+        for result in results
+        for row in result["comparisons"]
+        if row["met"] is not None
+    ]
+    return f"### Targets\n\n{table(['Case', 'Processes', *_COMPARED], rows)}"
 
 
 def _comparison_row(row: dict[str, Any]) -> list[str]:

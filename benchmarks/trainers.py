@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
-from transformers import Trainer, TrainingArguments
+from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
 from benchmarks.loops import loader
@@ -78,6 +78,12 @@ def _fit(entry: Entry, strategy: Any, accumulation: int, batches: Any) -> None:
 
 def trainer(entry: Entry, *, sampling: str | None = None) -> None:
     Trainer(**_trainer_arguments(entry, entry.accumulation, sampling)).train()
+
+
+def trainer_flattening(entry: Entry) -> None:
+    flatten = DataCollatorWithFlattening()
+    arguments = _trainer_arguments(entry, entry.accumulation, None)
+    Trainer(**arguments | {"data_collator": flatten}).train()
 
 
 def trainer_adapter(entry: Entry) -> None:

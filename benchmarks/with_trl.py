@@ -46,7 +46,11 @@ def contenders(method: str, data: Path, rounds: int, quick: bool) -> list[Conten
     found = [
         Contender(OURS, partial(_train, method, is_ours=True), work),
         Contender(DEFAULT, stock, work),
-        Contender(SMALL, partial(_train, method, is_ours=True, micro_tokens=one_sample), work),
+        Contender(
+            SMALL,
+            partial(_train, method, is_ours=True, micro_tokens=one_sample, packed=method == "SFT"),
+            work,
+        ),
         Contender("TRL, one sample at a time", stock, replace(work, micro_batch=1)),
     ]
     if method == "DPO":
@@ -75,7 +79,13 @@ def _tokenizer() -> PreTrainedTokenizerFast:
 
 
 def _train(
-    method: str, entry: Entry, *, is_ours: bool, micro_tokens: int | None = None, **changes: Any
+    method: str,
+    entry: Entry,
+    *,
+    is_ours: bool,
+    micro_tokens: int | None = None,
+    packed: bool = False,
+    **changes: Any,
 ) -> None:
     datasets.disable_progress_bars()
     work, on_cpu = entry.work, entry.device.type == "cpu"
@@ -94,7 +104,9 @@ def _train(
     config = getattr(trl, f"{method}Config")(**(settings | changes))
     config._n_gpu = min(config.n_gpu, 1)  # One process would otherwise take every GPU.
     keywords: dict[str, Any] = (
-        {"batch_size": work.batch_size, "micro_tokens": micro_tokens} if is_ours else {}
+        {"batch_size": work.batch_size, "micro_tokens": micro_tokens, "packed": packed}
+        if is_ours
+        else {}
     )
     if method == "DPO":
         keywords["ref_model"] = work.make_model().to(entry.device).eval()

@@ -54,8 +54,8 @@ class CutStep:
         self.shares = cut(len(samples.indices), samples.lengths, layout)
         self.calls = calls_of(self.shares, rank, in_lockstep)
         # Packing can go wrong in the same ways, even with one micro-batch.
-        is_packed = layout.packing is not None and len(samples.indices) > 1
-        self.is_cut = is_packed or sum(map(len, self.shares)) > 1
+        self.is_packed = layout.packing is not None and len(samples.indices) > 1
+        self.is_cut = self.is_packed or sum(map(len, self.shares)) > 1
 
     @cached_property
     def _sample_keys(self) -> Keys:

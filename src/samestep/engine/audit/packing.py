@@ -30,7 +30,7 @@ def with_packing(probe: Probe, rows: Rows, found: list[Finding], definition: str
         is_coupled = any(each.outcome in (COUPLED, PADDING) for each in found)
         return [_seeing(definition, "or its loss couples them")] if is_coupled else found
     # Some kernels keep samples apart only in a batch of one row.
-    pair, apart = (rows[0], rows[-1]), Trial(form=Form(per_row=1))
+    pair, apart = rows[:2], Trial(form=Form(per_row=1))
     in_two_rows = ([pair] * 2, Trial()), ([pair * 2], Trial(form=Form(per_row=2)))
     if beyond_rounding(probe, ([rows], Trial()), ([rows], apart)) or (
         not any(each.is_fault for each in found) and beyond_rounding(probe, *in_two_rows)

@@ -102,6 +102,9 @@ def _candidates(step: CutStep, attempt: int) -> tuple[int, Integers]:
     if lengths is not None:
         # No longer than a real micro-batch's; or, if that has one row, the shorter half.
         longest = lengths[piece].max() if len(piece) > 1 else np.sort(lengths)[len(lengths) // 2]
+        if step.is_packed:  # A few of them together are no more than its tokens.
+            share = lengths[piece].sum() // min(max(len(piece), 2), FEW_ROWS)
+            longest = min(longest, max(share, np.sort(lengths)[min(2, len(lengths) - 1)]))
         positions = positions[lengths <= longest]
     return len(piece), np.random.default_rng(attempt).permutation(positions)
 
