@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
@@ -60,17 +61,20 @@ T = TypeVar("T")
 
 _COMBINE_ORDINAL = -1
 _NOTHING = nullcontext()
+_VOID = Outcome(is_void=True)
+
+_BatchNorm = Grouped | Ungrouped | None
 
 
 class _Report(NamedTuple):
-    """What a rank tells the others at the end of a pass."""
+    """What a rank tells the others at the end of a pass; or of all ranks, each field by rank."""
 
-    out_of_memory: int | None
+    out_of_memory: Any
     work: Any
     usage: Any
     side_effects: Any
-    parameters: int
-    unfrozen: list[int]
+    parameters: Any
+    unfrozen: Any
     noise: Any
     batch_norm: Any
     readings: Any
@@ -248,7 +252,7 @@ class StepEngine:
         if self._proven_calls is None and not step.feed.layout.groups_apart:
             step.keep_groups_apart()
 
-    def _batch_norm_for(self, job: Job, *, trains: bool) -> Grouped | Ungrouped | None:
+    def _batch_norm_for(self, job: Job, *, trains: bool) -> _BatchNorm:
         if job.is_grouped:
             step = cast(PlannedStep, job.step)
             return Grouped(step, job.modules, self._proven_calls, trains=trains)
@@ -281,26 +285,14 @@ class StepEngine:
 
     def _run(self, job: Job, attempt: Attempt, start: Snapshot) -> Outcome:
         """One pass over this rank's micro-batches, and the exchange that ends it."""
-        comm, work, trains = self._comm, self._pass_for(job, attempt), attempt.stage is Stage.TRAIN
-        job.gradients = gradients = Gradients(
-            comm,
-            job.modules,
-            job.parameters,
-            is_cut=job.step.is_cut,
-            bitwise=self._settings.bitwise,
-            schedule=self._schedule if trains and not job.syncs_batch_norm else None,
-        )
+        work, trains = self._pass_for(job, attempt), attempt.stage is Stage.TRAIN
+        job.gradients = self._new_gradients(job, trains=trains)
         # `counts` does not run the model.
         batch_norm = (
             None if attempt.stage is Stage.DECLARE else self._batch_norm_for(job, trains=trains)
         )
         if trains:
-            with gradients.reducer.collecting():
-                if isinstance(work, SendingBack):
-                    self._combine(job, work, attempt)
-                failed = self._visit(job, work, start, gradients, batch_norm)
-            if failed is not None:
-                job.clear_gradients()  # Buckets that are still due need the memory.
+            failed = self._accumulate(job, work, attempt, start, batch_norm)
         else:
             # Autograd stays on to count, for losses that use it, such as a gradient penalty. FSDP
             # would then wait for a backward pass.
@@ -311,7 +303,7 @@ class StepEngine:
         own = _Report(
             failed,
             None if trains else work.report(),
-            gradients.reducer.report() if trains else None,
+            job.gradients.reducer.report() if trains else None,
             side_effects,
             len(job.parameters),
             job.unfrozen(),
@@ -320,53 +312,86 @@ class StepEngine:
             # A device is waited for once, after the reduction; a CPU's numbers can ride along now.
             _read(work, readings) if job.is_on_cpu else None,
         )
-        reports = comm.exchange(job.step.label, own)
-        noise = [report.noise for report in reports]
-        if self._has_changed(job, reports) or self._has_new_noise(job, noise):
-            return Outcome(is_void=True)
-        if batch_norm and not batch_norm.settle([report.batch_norm for report in reports]):
-            return Outcome(is_void=True)
-        if not trains:
-            return Outcome(found=work.conclude([report.work for report in reports]))
-
-        written = [report.side_effects for report in reports]
-        if self.side_effects.should_repeat(job, written):
+        reports = _Report(*zip(*self._comm.exchange(job.step.label, own), strict=True))
+        if self._has_changed(job, reports) or self._has_new_noise(job, reports.noise):
+            return _VOID
+        if batch_norm and not batch_norm.settle(reports.batch_norm):
+            return _VOID
+        if readings is None:
+            return Outcome(found=work.conclude(list(reports.work)))
+        if self.side_effects.should_repeat(job, reports.side_effects):
             self._repeat(job, work, start)
-            return Outcome(is_void=True)
+            return _VOID
+        return self._add_up(job, work, start, batch_norm, readings, reports)
 
-        gradients.reducer.reduce([report.usage for report in reports])
-        norms = gradients.norms(work.recorder.reader)
+    def _new_gradients(self, job: Job, *, trains: bool) -> Gradients:
+        return Gradients(
+            self._comm,
+            job.modules,
+            job.parameters,
+            is_cut=job.step.is_cut,
+            bitwise=self._settings.bitwise,
+            schedule=self._schedule if trains and not job.syncs_batch_norm else None,
+        )
+
+    def _accumulate(
+        self, job: Job, work: Pass, attempt: Attempt, start: Snapshot, batch_norm: _BatchNorm
+    ) -> int | None:
+        """`_visit`, with a backward pass for each micro-batch."""
+        with job.gradients.reducer.collecting():
+            if isinstance(work, SendingBack):
+                self._combine(job, work, attempt)
+            failed = self._visit(job, work, start, job.gradients, batch_norm)
+        if failed is not None:
+            job.clear_gradients()  # Buckets that are still due need the memory.
+        return failed
+
+    def _add_up(
+        self,
+        job: Job,
+        work: Pass,
+        start: Snapshot,
+        batch_norm: _BatchNorm,
+        readings: _Readings,
+        reports: _Report,
+    ) -> Outcome:
+        """Join the ranks' gradients, terms and buffers, after a training pass that stands."""
+        job.gradients.reducer.reduce(reports.usage)
+        norms = job.gradients.norms(work.recorder.reader)
         if job.is_on_cpu:
-            answers, shares = [report.readings for report in reports], norms
+            answers, shares = reports.readings, norms
         else:
-            assert readings is not None
-            late = _read(work, readings), gradients.share_of_norm(norms)
-            label = f"{job.step.label} (its numbers)"
-            both = comm.job.exchange(label, late)
-            if comm.job is not comm:
-                require_equal_losses(comm, job.title, [each.terms for each, _ in both])
-                require_equal_copies(comm, job, gradients.by_parameter(norms))
-            answers, shares = [each for each, _ in comm.of_replicas(both)], [n for _, n in both]
+            answers, shares = self._share_numbers(job, _read(work, readings), norms)
         terms, seen, statistics = zip(*answers, strict=True)
         if self.side_effects.has_missed(job, seen):
-            return Outcome(is_void=True)
+            return _VOID
         if isinstance(batch_norm, Grouped):
             batch_norm.join(statistics)
-        self.side_effects.settle(job, start, written, seen)
+        self.side_effects.settle(job, start, reports.side_effects, seen)
         totals = Totals(terms)
-        if "loss" not in totals.terms:
+        if (loss := totals.terms.get("loss")) is None:
             raise raised_on_all_ranks(
                 InputError("No rank passed a micro-batch. Pass at least one in all.")
             )
-        if not norms and not totals.terms["loss"].is_empty:
+        if not norms and not loss.is_empty:
             warn(
                 "The loss reached none of the parameters being trained, so nothing was learned. "
                 "Check for `detach()`, `no_grad`, or an optimizer made for another model."
             )
-        is_void = self._auditor.has_missed(job, totals.terms["loss"].keys)
-        return Outcome(is_void, None, totals, math.hypot(*shares))
+        return Outcome(self._auditor.has_missed(job, loss.keys), None, totals, math.hypot(*shares))
 
-    def _readings(self, work: Pass, start: Snapshot, batch_norm: Any) -> _Readings:
+    def _share_numbers(
+        self, job: Job, readings: _Readings, norms: list[float]
+    ) -> tuple[list[_Readings], list[float]]:
+        """A device's second message: each replica's readings, and each rank's part of the norm."""
+        comm, own = self._comm, (readings, job.gradients.share_of_norm(norms))
+        both = comm.job.exchange(f"{job.step.label} (its numbers)", own)
+        if comm.job is not comm:
+            require_equal_losses(comm, job.title, [each.terms for each, _ in both])
+            require_equal_copies(comm, job, job.gradients.by_parameter(norms))
+        return [each for each, _ in comm.of_replicas(both)], [share for _, share in both]
+
+    def _readings(self, work: Pass, start: Snapshot, batch_norm: _BatchNorm) -> _Readings:
         reader = work.recorder.reader
         statistics = batch_norm.readings(reader) if isinstance(batch_norm, Grouped) else None
         return _Readings(work.recorder.own, self.side_effects.readings(start, reader), statistics)
@@ -388,7 +413,7 @@ class StepEngine:
         work: Pass,
         start: Snapshot,
         gradients: Gradients | None,
-        batch_norm: Grouped | Ungrouped | None = None,
+        batch_norm: _BatchNorm = None,
     ) -> int | None:
         """The loop over micro-batches. Returns the ordinal of one that ran out of memory."""
         ordinal = None
@@ -475,25 +500,27 @@ class StepEngine:
             (value * (attempt.loss_scale or 1)).backward()
         job.gradients.take_once(_COMBINE_ORDINAL)
 
-    def _has_changed(self, job: Job, reports: list[_Report]) -> bool:
+    def _has_changed(self, job: Job, reports: _Report) -> bool:
         """Cut smaller if a rank ran out of memory, or train what the loss has unfrozen."""
-        for report in reports:
-            if report.out_of_memory is not None:
-                job.step.shrink(report.out_of_memory)
+        for ordinal in reports.out_of_memory:
+            if ordinal is not None:
+                job.step.shrink(ordinal)
                 job.clear_gradients()
                 empty_cache()
                 return True
-        if len({report.parameters for report in reports}) > 1:
+        if len(set(reports.parameters)) > 1:
             problem = "The ranks train different numbers of parameters."
             raise raised_on_all_ranks(
                 InputError(f"{problem} Freeze and unfreeze the same ones on every rank.")
             )
-        unfrozen = {index for report in reports for index in report.unfrozen}
+        unfrozen = set(chain(*reports.unfrozen))
         if unfrozen:
             job.unfreeze(unfrozen)  # Also on a rank with no samples, whose loss never ran.
         return bool(unfrozen)
 
-    def _has_new_noise(self, job: Job, reports: list[Any]) -> bool:
+    def _has_new_noise(self, job: Job, reports: Sequence[Any]) -> bool:
+        if not any(reports):
+            return False
         # Noise that fits no rule may be the effect of a coupling, which is then the cause to name.
         if any(report and report.untied for report in reports) and self._auditor.looks_again(job):
             return True
