@@ -1,5 +1,8 @@
 """Q1 and Q3: what `self.log` records, and where the loggers plot it."""
 
+import warnings
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
@@ -9,7 +12,8 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 from torch.utils.data import DataLoader, DistributedSampler
 
-from samestep import Plan, SamestepWarning
+from samestep import Plan, SamestepError, SamestepWarning
+from samestep.distributed.communicator import Communicator
 from tests import reference
 from tests.lightning_adapter.fitting import (
     Tagging,
@@ -323,3 +327,76 @@ def test_a_configured_batch_size_does_not_weigh_the_loss_and_is_named_for_other_
         trainer.fit(Configured(), DataLoader(NINE, 5))
     assert [str(each.message)[:3] for each in caught if each.category is SamestepWarning] == ['"x"']
     assert trainer.callback_metrics["loss"].item() == pytest.approx(204 / 9, abs=1e-12)
+
+
+class Hooked(Tagging):
+    def on_fit_start(self):
+        next(self.net.parameters()).register_hook(torch.clone)
+
+
+class RunsOutOfMemory(Tagging):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        if self.global_step == 1 and self.global_rank == 1 and len(batch[0]) > 3:
+            raise torch.OutOfMemoryError
+        return loss
+
+
+def fit_and_list_messages(kind):
+    with (
+        mock.patch.object(
+            Communicator, "exchange", autospec=True, side_effect=Communicator.exchange
+        ) as exchange,
+        warnings.catch_warnings(action="ignore", category=SamestepWarning),
+    ):
+        batches = loader(reference.sentences(36), 6)
+        _, curves = fit(kind(), batches, {"batch_size": 12}, max_epochs=1)
+    return curves, [call.args[1] for call in exchange.call_args_list if "step 3" in call.args[1]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [(Tagging, []), (RunsOutOfMemory, []), (Hooked, ["step 3", "the logged values of step 3"])],
+)
+def test_logged_values_need_no_message_unless_a_hook_may_log_after_the_pass(ranks, kind, more):
+    steps = steps_of(Plan(36, batch_size=12, epochs=1, shuffle=False))
+    _, rows = reference.train(reference.sentences(36), steps)
+    results = ranks(2, fit_and_list_messages, kind)
+    assert_curve(results[0][0]["loss_step"], column(rows, "loss"))
+    assert [messages for _, messages in results] == [["step 3", *more]] * 2
+
+
+class FeedsAWindow(Tagging):
+    def __init__(self):
+        super().__init__()
+        self.window = tm.RunningMean(3)
+
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1:
+            self.window.update(1.0)
+        return super().training_step(batch, batch_idx)
+
+
+class GainsAParameter(Tagging):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1:
+            self.trainer.optimizers[0].add_param_group(
+                {"params": torch.nn.Parameter(torch.ones(1))}
+            )
+        return super().training_step(batch, batch_idx)
+
+
+def fit_until_refused(kind, message):
+    module = kind()
+    module.on_before_optimizer_step = stepped = mock.Mock()
+    strategy = {"batch_size": 12, "audit": False}
+    with pytest.raises(SamestepError, match=message):
+        fit(module, loader(reference.sentences(36)), strategy, max_epochs=1)
+    return stepped.called
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [(FeedsAWindow, "window of the metric"), (GainsAParameter, "New param")]
+)
+def test_one_ranks_refusal_stops_all_before_the_update(ranks, kind, message):
+    assert ranks(2, fit_until_refused, kind, message) == [False, False]

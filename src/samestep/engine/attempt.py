@@ -5,6 +5,7 @@ corrected afterwards. Several must be known first, from `counts` or from a pass 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class Outcome(NamedTuple):
     found: Any = None
     totals: Totals | None = None
     raw_norm: float = 0.0
+    riders: Sequence[Any] = ()
 
     @property
     def loss(self) -> Summed:

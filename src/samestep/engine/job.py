@@ -22,6 +22,7 @@ class Job:
     gradients: Gradients
     """Those of the latest pass."""
     hooks: GradientHooks
+    rider: Callable[[], Any] | None = None
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -57,8 +57,6 @@ from samestep.modules.shard_order import same_shards
 from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules
 
-T = TypeVar("T")
-
 _COMBINE_ORDINAL = -1
 _NOTHING = nullcontext()
 _VOID = Outcome(is_void=True)
@@ -86,6 +84,7 @@ class _Readings(NamedTuple):
     terms: RankTotals
     side_effects: Any
     statistics: Any
+    rider: Any = None
 
 
 @dataclass(kw_only=True)
@@ -138,15 +137,20 @@ class StepEngine:
         clip_norm: Callable[[Job], float | None] | None = None,
         owners: Sequence[Any] = (),
         is_trial: bool = False,
+        rider: Callable[[], Any] | None = None,
     ) -> StepGradient:
         """Leave the whole step's gradient in `.grad`, or None if no update is to be made.
 
         `modules` are all that the loss may run, and `owners` other objects that it may change.
         `clip_norm` is asked after the passes, in which a framework's user may set it. A line
         search's trial may be infinite. The caller steps the optimizer.
+
+        `rider` is called after each training pass, and what it gives travels with the pass's
+        numbers. That spares the caller a message of its own.
         """
         self._comm.job.device = modules.device
         job = Job(step, loss, modules, parameters, self._settings.autocast, counts, owners)
+        job.rider = rider
         is_synced = job.is_grouped and modules.of_type(nn.SyncBatchNorm)
         with unsynchronised() if is_synced else _NOTHING, self._transaction(job) as start:
             attempt = self._first_attempt(job, loss_scale)
@@ -310,7 +314,7 @@ class StepEngine:
             self._keying.report(),
             batch_norm.report() if batch_norm else None,
             # A device is waited for once, after the reduction; a CPU's numbers can ride along now.
-            _read(work, readings) if job.is_on_cpu else None,
+            _whole(job, work, readings) if readings and job.is_on_cpu else None,
         )
         reports = _Report(*zip(*self._comm.exchange(job.step.label, own), strict=True))
         if self._has_changed(job, reports) or self._has_new_noise(job, reports.noise):
@@ -361,8 +365,8 @@ class StepEngine:
         if job.is_on_cpu:
             answers, shares = reports.readings, norms
         else:
-            answers, shares = self._share_numbers(job, _read(work, readings), norms)
-        terms, seen, statistics = zip(*answers, strict=True)
+            answers, shares = self._share_numbers(job, _whole(job, work, readings), norms)
+        terms, seen, statistics, riders = zip(*answers, strict=True)
         if self.side_effects.has_missed(job, seen):
             return _VOID
         if isinstance(batch_norm, Grouped):
@@ -378,7 +382,8 @@ class StepEngine:
                 "The loss reached none of the parameters being trained, so nothing was learned. "
                 "Check for `detach()`, `no_grad`, or an optimizer made for another model."
             )
-        return Outcome(self._auditor.has_missed(job, loss.keys), None, totals, math.hypot(*shares))
+        is_void = self._auditor.has_missed(job, loss.keys)
+        return Outcome(is_void, None, totals, math.hypot(*shares), riders)
 
     def _share_numbers(
         self, job: Job, readings: _Readings, norms: list[float]
@@ -483,7 +488,8 @@ class StepEngine:
     def _settle(self, job: Job, work: Pass, start: Snapshot) -> list[Any]:
         """End a pass that has no gradient. Returns each rank's report of its work."""
         written = self.side_effects.report(start)
-        seen = _read(work, self.side_effects.readings(start, work.recorder.reader))
+        seen = self.side_effects.readings(start, work.recorder.reader)
+        work.recorder.reader.read()
         answers = self._comm.exchange(job.step.label, (work.report(), written, seen))
         reports, *side_effects = zip(*answers, strict=True)
         self.side_effects.settle(job, start, *side_effects)
@@ -547,6 +553,8 @@ class StepEngine:
         if job.hooks and not outcome.loss.is_empty:
             factor, norm = 1.0, self._run_hooks(job, factor)
         gradient = StepGradient.of(outcome.totals, norm)
+        if job.rider and gradient.applies and not job.hooks:
+            gradient = gradient._replace(riders=outcome.riders)
         if clip_norm and (limit := clip_norm(job)) is not None:
             factor *= min(1.0, limit / (gradient.norm + 1e-6))  # As `clip_grad_norm_` does.
         if scale and attempt.loss_scale:
@@ -569,6 +577,7 @@ class StepEngine:
         )
 
 
-def _read(work: Pass, readings: T) -> T:
+def _whole(job: Job, work: Pass, readings: _Readings) -> _Readings:
+    """It waits for the device."""
     work.recorder.reader.read()
-    return readings
+    return readings if job.rider is None else readings._replace(rider=job.rider())

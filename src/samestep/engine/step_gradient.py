@@ -1,7 +1,8 @@
 """A finished gradient, and what is said of one that makes no update."""
 
 import math
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 from samestep.engine.job import Job
 from samestep.errors import NonFiniteError, raised_on_all_ranks, warn
@@ -17,6 +18,8 @@ class StepGradient(NamedTuple):
     """Before clipping, and with no loss scale."""
     is_empty: bool
     """Whether the step held no target at all."""
+    riders: Sequence[Any] | None = None
+    """What each rank's `rider` gave. None if the step was undone, or hooks have run since."""
 
     @classmethod
     def of(cls, totals: Totals, norm: float) -> Self:

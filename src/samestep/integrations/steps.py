@@ -50,6 +50,7 @@ class AdaptedEngine:
         clip_norm: Callable[[Sequence[Tensor]], float | None],
         owners: Sequence[Any] = (),
         counts: Callable[[Any], Any] | None = None,
+        rider: Callable[[], Any] | None = None,
     ) -> StepGradient:
         """Leave it in `.grad`, scaled as `scaler` expects. Every rank must call.
 
@@ -61,6 +62,11 @@ class AdaptedEngine:
             found = clip_norm(job.parameters) if scale is None else None
             self.is_clipped = found is not None
             return found
+
+        def checked_rider() -> Any:
+            # Before the ranks meet, so that none goes on to an update when another has to stop.
+            self._refuse_new_parameters(optimizer, len(held))
+            return rider and rider()
 
         if self._modules is None:
             self._modules = Modules([model])
@@ -83,11 +89,16 @@ class AdaptedEngine:
             loss_scale=scale,
             clip_norm=limit,
             owners=owners,
+            rider=checked_rider if rider else None,
         )
-        now = held_by(optimizer)
-        if len(now) != len(held) and len(distinct(self.parameters + now)) > len(self.parameters):
+        self._refuse_new_parameters(optimizer, len(held))
+        return gradient
+
+    def _refuse_new_parameters(self, optimizer: Any, held: int) -> None:
+        if sum(len(group["params"]) for group in optimizer.param_groups) == held:
+            return
+        if len(distinct(self.parameters + held_by(optimizer))) > len(self.parameters):
             raise InputError(
                 "New parameters were made while the loss was computed, which happens for each "
                 "micro-batch and differs between ranks. Make them in a hook, between steps."
             )
-        return gradient

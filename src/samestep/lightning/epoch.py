@@ -4,6 +4,7 @@ Lightning saves nothing of what an epoch has logged, so after resuming, its `on_
 cover only the remaining steps.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from samestep.distributed.communicator import Communicator
@@ -48,12 +49,13 @@ class Epoch:
         if own := states[rank::size]:
             load_merged(metric, own)
 
-    def log_step(self, label: str, rows: int) -> None:
-        """Every rank must call."""
+    def log_step(self, label: str, rows: int, reports: Sequence[Any] | None) -> None:
+        """Every rank must call. `reports` are the tallies', if the ranks have shared them."""
         tally = self.tally
         for name in tally.metrics.updated - self._metrics:
             self._note_metric(name)
-        for name, entry, value, weight in tally.gather(f"the logged values of {label}", rows):
+        tag = f"the logged values of {label}"
+        for name, entry, value, weight in tally.gather(tag, rows, reports):
             how = entry.how
             if entry.is_object:
                 tally.send_metric(name, entry, value)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ from samestep.lightning.metrics import (
 )
 from samestep.losses.balance import WithBalance
 from samestep.losses.terms import Mean, Term
-from samestep.losses.totals import TermRecorder, Totals
+from samestep.losses.totals import RankTotals, TermRecorder, Totals
 
 _REDUCTIONS: dict[Any, str] = {"avg": "mean", sum: "sum", min: "min", max: "max"}
 for _name in ("mean", "sum", "min", "max"):
@@ -37,6 +37,8 @@ for _name in ("mean", "sum", "min", "max"):
 # The values are equal on all ranks already. Together these skip Lightning's sync and its warning.
 _NO_SYNC = {"sync_dist": True, "rank_zero_only": True}
 _RETURNED, _MEAN_METRIC = " the returned loss", " the MeanMetric "
+
+_Report = tuple[dict[str, Entry], RankTotals]
 
 
 class _Batch(NamedTuple):
@@ -293,29 +295,40 @@ class Tally:
                         "`weight`."
                     )
 
-    def gather(self, tag: str, rows: int = 1) -> Iterator[tuple[str, Entry, Any, float]]:
-        """Each name with its value over all ranks, and its weight. Every rank must call.
+    def report_in_step(self) -> _Report:
+        """What `gather` would send if the step ended now. Call it while `listening`."""
+        self.metrics.note_windows()
+        return self._report()
 
-        `rows` are the step's samples.
-        """
-        own, self._entries = self._entries, {}
+    def _report(self) -> _Report:
         for name in () if self._alone else self.metrics.windows:
             raise InputError(
                 f'The window of the metric "{name}" counts its updates, and here it gets one for '
                 "each micro-batch, so its value would follow the layout. Update it once a step in "
                 '`on_train_batch_end`, where `outputs["loss"]` is the step\'s loss.'
             )
-        self._weigh(own)
-        own_terms, self._terms = self._terms.read(), TermRecorder()
-        for name, entry in own.items():
+        self._weigh(self._entries)
+        for name, entry in self._entries.items():
             if entry.states and entry.metric and self._comm.size > 1:
                 entry.states = [state_to_send(self.metrics.copy(entry.metric, name))]
+        return self._entries, self._terms.read()
+
+    def gather(
+        self, tag: str, rows: int = 1, reports: Sequence[_Report] | None = None
+    ) -> Iterator[tuple[str, Entry, Any, float]]:
+        """Each name with its value over all ranks, and its weight. Every rank must call.
+
+        `rows` are the step's samples. With all ranks' `reports`, nothing is sent.
+        """
+        answers = reports or self._comm.exchange(tag, self._report())
+        self._entries, self._terms = {}, TermRecorder()
         merged: dict[str, Entry] = {}
-        answers = self._comm.exchange(tag, (own, own_terms))
         for entries, _ in answers:
             for name, entry in entries.items():
                 if (first := merged.setdefault(name, entry)) is not entry:
                     first.take(name, entry)
+        if not merged:
+            return
         terms = Totals([totals for _, totals in answers]).terms
         means = list(merged.values())
         merged.pop(_RETURNED, None)

@@ -45,6 +45,7 @@ class Metrics:
         """The MeanMetrics that were given `count` as a weight."""
         self.windows: set[str] = set()
         """The `Running` wrappers that took an update while they were watched."""
+        self._window_updates: dict[str, int] = {}
 
     def origin(self, value: Any) -> Origin | None:
         """The metric that `value` is, or that returned it for the running batch."""
@@ -66,7 +67,9 @@ class Metrics:
     @contextmanager
     def watched(self, *, may_sync: bool) -> Iterator[None]:
         before = {name: metric.update_count for name, metric in self.named.items()}
-        windows = {name: compat.window_updates(metric) for name, metric in self.named.items()}
+        self._window_updates = {
+            name: compat.window_updates(metric) for name, metric in self.named.items()
+        }
         with ExitStack() as undo:
             undo.callback(self.end_batch)
             for name, metric in self.named.items():
@@ -79,9 +82,13 @@ class Metrics:
                     vars(metric)["dist_sync_fn"] = _refuse_sync
             yield
         self.updated.update(n for n, count in before.items() if self.named[n].update_count != count)
-        self.windows.update(
-            n for n in windows if compat.window_updates(self.named[n]) != windows[n]
-        )
+        self.note_windows()
+
+    def note_windows(self) -> None:
+        """Call it while they are watched."""
+        for name, before in self._window_updates.items():
+            if compat.window_updates(self.named[name]) != before:
+                self.windows.add(name)
 
     def _record(self, metric: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         name = self._names[id(metric)]

@@ -67,18 +67,20 @@ class Training:
         """Leave the whole step's gradient in `.grad`, and log what its micro-batches logged."""
         assert self._epoch is not None
         step, module, own = loss.step, self._trainer.lightning_module, loss.for_engine(engine)
+        tally = self._epoch.tally
+        rider = tally.report_in_step if self._comm.size > 1 else None
         self.is_in_pass = True
         try:
-            with self._epoch.tally.listening():
+            with tally.listening():
                 gradient = engine.gradient(
-                    step, own, module, optimizer, self._scaler, limit, loss.owners
+                    step, own, module, optimizer, self._scaler, limit, loss.owners, rider=rider
                 )
         finally:
             self.is_in_pass = False
         self._count.note_denominators(
             gradient.totals.terms["loss"].denominators.values(), step.rows
         )
-        self._epoch.log_step(step.label, step.rows)
+        self._epoch.log_step(step.label, step.rows, gradient.riders)
         # Lightning would weigh what is logged later by the rows of the first micro-batch.
         compat.weigh_later_logs(self._trainer, step.rows)
         return gradient
