@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pack_sequence
 import samestep as ss
 from samestep import Collect, Mean
 from samestep.data.batches import to_device
+from samestep.rng.generators import DrawDetector, preserved
 
 SIZE = 11
 Pair = namedtuple("Pair", "left right")
@@ -212,3 +213,22 @@ def test_a_worker_does_not_collect_the_garbage_that_it_inherits():
     finally:
         gc.enable()
     assert len(rows) == 3 * SIZE
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.rand(()),
+        lambda: torch.randn(()),
+        lambda: torch.rand(624),  # The generator's words are used up once, exactly.
+        lambda: torch.manual_seed(0),
+        lambda: random.getrandbits(1),
+        lambda: np.random.randint(2),
+    ],
+)
+def test_the_least_use_of_a_generator_is_seen(draw):
+    with preserved():
+        detector = DrawDetector()
+        draw()
+        assert detector.saw_draws()
+        assert not DrawDetector().saw_draws()

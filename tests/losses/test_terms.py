@@ -7,6 +7,7 @@ from torch import nn
 
 import samestep as ss
 from samestep import Collect, Mean, Sum
+from samestep.losses.terms import parts_of
 
 MODEL = nn.Linear(1, 1)
 VALUES = torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 8.0], [9.0, 10.0]]).double()
@@ -129,3 +130,13 @@ def test_collect_gives_rows_in_dataset_order_on_every_rank(ranks):
 def test_bad_terms(fn, message):
     with pytest.raises(ss.SamestepError, match=message):
         value_of(fn)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [3, 0.1, 2**24 + 1])
+def test_a_mean_times_its_count_has_the_bits_of_torchs_product_with_a_number(dtype, count):
+    for value in torch.linspace(0.1, 9, 23, dtype=dtype):
+        mean, weight = value.clone().requires_grad_(), 1 / value
+        totals = parts_of(Mean.from_mean(mean, count))[0].total, mean * count
+        ours, plain = ((total, *torch.autograd.grad(total, mean, weight)) for total in totals)
+        torch.testing.assert_close(ours, plain, rtol=0, atol=0)

@@ -14,6 +14,7 @@ class ExternalParameters:
 
     def __init__(self) -> None:
         self._earlier = WeakIdKeyDictionary()
+        self._has_found = False
         self._own: set[int] | None = None
 
     def begin(self, own: Iterable[Tensor] | None) -> None:
@@ -28,6 +29,7 @@ class ExternalParameters:
     def look(self, roots: Iterable[Tensor]) -> None:
         for leaf in self.behind(roots):
             if leaf not in self._earlier:
+                self._has_found = True
                 self._earlier[leaf], leaf.grad = leaf.grad, None
 
     def behind(self, roots: Iterable[Tensor]) -> list[Tensor]:
@@ -39,7 +41,7 @@ class ExternalParameters:
             leaf.grad, self._earlier[leaf] = self._earlier[leaf], None
 
     def found(self) -> list[Tensor]:
-        return list(self._earlier.keys()) if self._earlier else []
+        return list(self._earlier.keys()) if self._has_found else []
 
 
 def warn_of_untrained(leaves: Iterable[Tensor], fix: str) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from samestep.engine.tree_sum import TreeSum
 from samestep.errors import InputError
 from samestep.modules.wrappers import Modules
 
-_NARROW = (torch.bfloat16, torch.float16)
+_NARROW = {torch.bfloat16, torch.float16}
+_DTYPE, _KIND = attrgetter("dtype"), attrgetter("device", "dtype")
 
 
 class Gradients:
@@ -36,10 +38,12 @@ class Gradients:
     ) -> None:
         self._comm = comm
         self._parameters = parameters
-        self._holders = [_stand_in(p) if is_cut and p.dtype in _NARROW else p for p in parameters]
-        self._widened = [
-            (p, h) for p, h in zip(parameters, self._holders, strict=True) if h is not p
-        ]
+        self._holders, self._widened = parameters, []
+        if is_cut and not _NARROW.isdisjoint(map(_DTYPE, parameters)):
+            self._holders = [_stand_in(p) if p.dtype in _NARROW else p for p in parameters]
+            self._widened = [
+                (p, h) for p, h in zip(parameters, self._holders, strict=True) if h is not p
+            ]
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._has_any = False
         self.reducer = (
@@ -140,7 +144,7 @@ def _stand_in(parameter: Tensor) -> Tensor:
 def _norms(gradients: list[Tensor]) -> list[Tensor]:
     if not gradients:
         return []
-    if len({(gradient.device, gradient.dtype) for gradient in gradients}) > 1:
+    if len(set(map(_KIND, gradients))) > 1:
         return [norm for gradient in gradients for norm in _norms([gradient])]
     dtype = torch.promote_types(gradients[0].dtype, torch.float32)
     return [torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype))]

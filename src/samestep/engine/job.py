@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from samestep.errors import InputError
 from samestep.losses.terms import Joint, Loss, functions_of, require_loss
 from samestep.modules.attributes import is_users_object
 from samestep.modules.wrappers import Modules
+
+_IS_CPU = attrgetter("is_cpu")
 
 
 class Job:
@@ -61,9 +63,9 @@ class Job:
         """Opens a message about this job."""
         return self.step.label[0].upper() + self.step.label[1:]
 
-    @cached_property
+    @property
     def is_on_cpu(self) -> bool:
-        return not self.modules.has_shards and all(each.is_cpu for each in self.parameters)
+        return not self.modules.has_shards and all(map(_IS_CPU, self.parameters))
 
     @property
     def syncs_batch_norm(self) -> bool:

@@ -151,11 +151,14 @@ class Mean(Term):
         mean, count = _single(mean, "from_mean"), _count(count)
         if isinstance(count, Tensor):
             count = count.to(mean.device)
-        total = mean * count
-        if isinstance(count, Tensor):  # A mean over nothing is NaN.
-            total = torch.where(count != 0, total, 0)
+            total = torch.where(count != 0, mean * count, 0)  # A mean over nothing is NaN.
         elif not count:
-            total = torch.where(torch.zeros_like(total, dtype=torch.bool), total, 0)
+            total = torch.where(torch.zeros_like(mean, dtype=torch.bool), mean * count, 0)
+        elif mean.is_cpu:
+            # torch would convert a Python number, in the backward pass too. The bits are the same.
+            total = mean * torch.scalar_tensor(count, dtype=mean.dtype, device="cpu")
+        else:
+            total = mean * count
         own = Part(total, count, origin, _name(name), declared=True, divided=True)
         return cls._of(own, *(_balance(each, own, n) for n, each in enumerate(balances, 1)))
 

@@ -242,6 +242,8 @@ def exact_sum(numbers: Iterable[float]) -> float:
 
 
 def _summed(name: str, by_shape: dict[Shape, list[list[float]]]) -> Summed:
+    if len(by_shape) == 1 and (alone := _lone_mean(*next(iter(by_shape.items())))):
+        return alone
     keys = matched(name, by_shape)
     columns: dict[Key, tuple[list[Any], list[float]]] = {key: ([], []) for key in keys}
     for shape, records in by_shape.items():
@@ -267,6 +269,17 @@ def _summed(name: str, by_shape: dict[Shape, list[list[float]]]) -> Summed:
         is_regular=len(by_shape) == 1 or all(order == means[: len(order)] for order in orders),
         means={key: list(pair) for key, pair in products.items()},
     )
+
+
+def _lone_mean(shape: Shape, records: list[list[float]]) -> Summed | None:
+    """The commonest term needs no matching. None for any other, and for one that is refused."""
+    if len(shape.keys) != 1 or not is_mean(shape.keys[0]):
+        return None
+    totals, counts = zip(*records, strict=True)
+    if list in map(type, totals) or (count := exact_sum(counts)) < 0:
+        return None
+    has_zero = 0 in counts
+    return Summed([exact_sum(totals)], [count], shape.offset, shape.keys, has_zero_count=has_zero)
 
 
 def _means_of(name: str, sums: list[Any], count: float) -> tuple[list[float], list[float]]:

@@ -1,5 +1,6 @@
 """Seeds, saves and watches the global generators of torch, NumPy and `random` together."""
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,6 @@ import torch
 from samestep.devices.accelerator import in_use, module_of
 
 _CANARY_KEY = 0x5A3E_57E9_0BAD_5EED
-with torch.inference_mode(False):
-    _DRAW = torch.zeros((), dtype=torch.int64, device="cpu")
 
 
 def seed_torch(key: int) -> None:
@@ -128,20 +127,22 @@ class DrawDetector:
     """Tells whether code drew random numbers. It reseeds the generators, and is cheap."""
 
     def __init__(self) -> None:
-        self._untouched = _canary_draws()
+        self._untouched = _canary_marks()
         seed_all(_CANARY_KEY)
         self._devices = _device_states()
 
     def saw_draws(self) -> bool:
         """Whether anything was drawn since construction. Ask once."""
-        return next_draws() != self._untouched or not _are_equal(self._devices, _device_states())
+        return _marks() != self._untouched or not _are_equal(self._devices, _device_states())
 
 
-def next_draws() -> tuple[float, float, float]:
-    return *next_on_host(), _DRAW.random_().item()
+def _marks() -> tuple[float, float, bytes]:
+    # A draw from torch would pass through the keyed kernels, and take several times as long.
+    state = torch.default_generator.get_state()
+    return *next_on_host(), ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 @cache
-def _canary_draws() -> tuple[float, float, float]:
+def _canary_marks() -> tuple[float, float, bytes]:
     seed_all(_CANARY_KEY)
-    return next_draws()
+    return _marks()
