@@ -19,6 +19,7 @@ from samestep.engine.tree_sum import TreeSum
 from samestep.errors import InputError
 from samestep.modules.wrappers import Modules
 
+_CPU = torch.device("cpu")
 _NARROW = {torch.bfloat16, torch.float16}
 _DTYPE, _KIND = attrgetter("dtype"), attrgetter("device", "dtype")
 
@@ -113,7 +114,7 @@ class Gradients:
     def finish(self, factor: float) -> None:
         """Leave the sum times `factor` in each parameter's `.grad`."""
         if factor != 1 and (gradients := local_gradients(self._holders)):
-            torch._foreach_mul_(gradients, factor)
+            _multiply(gradients, factor)
         for parameter, holder in self._widened:
             total, holder.grad = holder.grad, None
             if total is not None and total.is_sparse:
@@ -139,6 +140,14 @@ def _stand_in(parameter: Tensor) -> Tensor:
     if is_sharded(parameter):
         return torch.empty_like(parameter, dtype=torch.float32)
     return torch.empty((), device=parameter.device, dtype=torch.float32).expand(parameter.shape)
+
+
+def _multiply(gradients: list[Tensor], factor: float) -> None:
+    if set(map(_KIND, gradients)) == {(_CPU, torch.float32)}:
+        # torch would convert the number to this type once for each gradient.
+        torch._foreach_mul_(gradients, torch.tensor(factor, dtype=torch.float32, device=_CPU))
+    else:
+        torch._foreach_mul_(gradients, factor)
 
 
 def _norms(gradients: list[Tensor]) -> list[Tensor]:
