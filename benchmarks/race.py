@@ -69,7 +69,7 @@ class _Stopwatch:
         self._started = time.perf_counter(), time.process_time()
 
     def count(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or _is_audit():
             return  # An extra pass costs time, but trains on nothing more.
         if self._work.is_text:
             # Packed rows have no mask, and no text has token 0.
@@ -78,7 +78,7 @@ class _Stopwatch:
             self._rows += (args[0] if args else kwargs["images"]).shape[0]
 
     def count_if_trained(self, _: nn.Module, __: Any, kwargs: dict[str, Any], output: Any) -> None:
-        if output.log_probs.requires_grad:
+        if output.log_probs.requires_grad and not _is_audit():
             output.log_probs.register_hook(lambda _: self._masks.append(kwargs["input_ids"] != 0))
 
     def end_step(self, *_: Any) -> None:
@@ -98,6 +98,11 @@ class _Stopwatch:
         self._pipe.recv()
         self._steps_left = self._work.round_steps
         self._start()
+
+
+def _is_audit() -> bool:
+    """Its passes run under a dispatch mode."""
+    return bool(torch._C._len_torch_dispatch_stack())
 
 
 def _train(contender: Contender, processes: int, kind: str, rank: int, pipe: Connection) -> _Finish:

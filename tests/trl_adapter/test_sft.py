@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.trl_adapter.support import assert_same, train
+from tests.trl_adapter.support import assert_same, train, trainer_of
 
 LORA = ("LoraConfig", {"r": 2, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False})
 EXPERTS = {"family": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 0.5}
@@ -67,3 +67,17 @@ def test_a_subclass_adds_a_metric_and_changes_its_inputs(ranks, tmp_path):
     [expected] = ranks(1, train, tmp_path / "stock", "SFT", {}, mixin=Measuring)
     for run in ranks(2, train, tmp_path / "ours", "SFT", {}, 2, mixin=Measuring):
         assert_same(run, expected)
+
+
+def widest_call(folder):
+    trainer = trainer_of(folder, "SFT", {"eval_strategy": "no"}, 8, micro_tokens=45, audit=False)
+    sizes = []
+    trainer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: sizes.append(inputs[0].numel())
+    )
+    trainer.train()
+    return max(sizes)
+
+
+def test_finding_how_metrics_combine_keeps_to_the_limit(ranks, tmp_path):
+    assert ranks(1, widest_call, tmp_path)[0] <= 1.1 * 45

@@ -5,6 +5,7 @@ which, so a few samples are computed whole and in two parts to find out.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _RULES = (SUM, "mean by count", "mean by sample", "max", "min")
 _FIT, _FIT_IN_LOW_PRECISION = 1e-3, 0.05
 # A value that is near 0 may be nothing but the rounding of larger ones.
 _LEAST_SIZE = 0.01
-_MARGIN = 4
+_MARGIN, _PADDING = 4, 1.1
 # One misfit may be rounding that has changed which score is the highest.
 _FIRST_TRIALS, _MOST_MISFITS, _MOST_TRIALS = 3, 2, 32
 
@@ -51,7 +52,11 @@ class Rules:
         self._fit = _FIT if is_precise else _FIT_IN_LOW_PRECISION
 
     def combined(
-        self, records: list[Record], measure: Callable[[Integers], Record], processes: int
+        self,
+        records: list[Record],
+        measure: Callable[[Integers], Record],
+        processes: int,
+        lengths: Integers | None,
     ) -> list[Any]:
         """Each value as `processes` would have gathered it from even shares of one batch."""
         self._uses += 1
@@ -66,7 +71,8 @@ class Rules:
             for turn in range(_MOST_TRIALS):
                 is_due = self._trials < (1 if self._may_be_sums[n] else least)
                 if self._open[n] != [ROWS] and (is_due or self._is_in_doubt(n, records)):
-                    self._try(self._two_parts(by_size, turn), measure)
+                    parts = self._two_parts(by_size, turn)
+                    self._try(self._fitting(parts, records, lengths), measure)
         for n, misfits in enumerate(self._misfits):
             is_unknown = misfits >= _MOST_MISFITS or self._doubt(n, records) > self._fit
             if is_unknown and not self._may_be_sums[n]:
@@ -97,6 +103,17 @@ class Rules:
         sizes = (1 + self._trials % (rows - 1), rows - 1 - self._trials % (rows - 1))
         chosen = (np.roll(first.positions, self._trials), np.roll(second.positions, -self._trials))
         return [np.resize(each, size) for each, size in zip(chosen, sizes, strict=True)]
+
+    def _fitting(
+        self, parts: list[Integers], records: list[Record], lengths: Integers | None
+    ) -> list[Integers]:
+        """Shorter samples stand in for those with which a trial would outgrow any micro-batch."""
+        if lengths is None:
+            return parts
+        tokens = max(lengths[record.positions].sum() for record in records)
+        longest = max(_PADDING * tokens / sum(map(len, parts)), np.sort(lengths)[:3][-1])
+        shorter = cycle(np.roll(np.flatnonzero(lengths <= longest), self._trials))
+        return [np.array([n if lengths[n] <= longest else next(shorter) for n in p]) for p in parts]
 
     def _try(self, cut: list[Integers], measure: Callable[[Integers], Record]) -> None:
         self._trials += 1

@@ -181,12 +181,12 @@ class Gathering:
                 samples.load(order[:1]),
             )
         rules, batch = self._known[lines]
-        values = rules.combined(records, measure, self._processes)
+        values = rules.combined(records, measure, self._processes, samples.lengths)
         for n in range(len(values)):
             if (mean := result.get(f"{GATHERED} {n}")) is not None:
                 values[n] = torch.full((self._processes,), mean, device="cpu").squeeze(0)
         if is_new:
-            other = samples.load(order[-2:])
+            other = samples.load(order[1:3] if len(order) > 2 else order)
             _require_same(*map(numbers_after, (batch, batch, other)))
         call(batch)
 
