@@ -5,6 +5,7 @@ import shlex
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,10 @@ from benchmarks.environment import prepare
 _NAMES = (
     "medquad ewt demo medquad-flat ewt-flat compiled auto-gpt2 auto-bert auto-resnet equal "
     "equal-short digits-tensors digits-samples joint dropout-gpt2 dropout-bert batchnorm "
-    "distilgpt2 sft dpo save scale"
+    "distilgpt2 sft dpo recompiles save scale"
 )
 _NEED_DATA = ["medquad", "ewt", "medquad-flat", "ewt-flat", "sft", "dpo"]
-_FINDINGS = ("save", "scale")
+_FINDINGS = ("recompiles", "save", "scale")
 """These race nobody, and run on one process."""
 
 
@@ -107,7 +108,7 @@ def main(
     if over:
         link.use(over)
     prepare(device)
-    from benchmarks import report, saving, scale
+    from benchmarks import compiling, report, saving, scale
     from benchmarks.cases import CASES, Settings
     from benchmarks.processes import JobError
     from benchmarks.race import race
@@ -128,9 +129,11 @@ def main(
 
     def run(name: str, count: int) -> None:
         if name in _FINDINGS:
-            findings = (
-                scale.measure(settings) if name == "scale" else saving.measure(settings, device)
-            )
+            findings = {
+                "recompiles": compiling.measure,
+                "save": partial(saving.measure, device=device),
+                "scale": scale.measure,
+            }[name](settings)
             record[name] = [finding._asdict() for finding in findings]
             return publish(scale.markdown(name.title(), findings))
         case, starts = CASES[name](settings, count), tuple((contenders or "").lower().split(","))

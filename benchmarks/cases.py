@@ -31,6 +31,7 @@ ONE_GROUP, FOUR_GROUPS = "samestep, a group at a time", "samestep, four groups a
 
 # A title, the batch and the micro-batch.
 RAGGED = {"medquad": ("MedQuAD", 32, 8), "ewt": ("EWT", 128, 32), "demo": ("Demo text", 64, 16)}
+_ROUNDS_IN_A_HEAT = 6
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,10 @@ def ragged(name: str, settings: Settings, processes: int) -> Case:
     if settings.quick:
         batch_size, micro_batch = 8, 2
     model = partial(models.small_gpt2, settings.quick)
-    shape = Workload(model, None, batch_size, micro_batch, 1, settings.repeats)
+    heats = -(-settings.repeats // _ROUNDS_IN_A_HEAT)
+    shape = Workload(
+        model, None, batch_size, micro_batch, 1, settings.repeats // heats, heats=heats
+    )
     sequences = corpus(name, settings.data)
     timed = texts.representative(sequences, shape.timed_samples, len)
     work = _ragged_work(shape, timed)
@@ -243,7 +247,10 @@ def equal(is_short: bool, settings: Settings, processes: int) -> Case:
     length, batch_size, rounds, round_steps = (16, 4, 16, 4) if is_short else (64, 16, 8, 1)
     model = partial(models.small_gpt2, settings.quick)
     rounds = 1 if settings.quick else rounds
-    shape = Workload(model, None, batch_size, 4, 3, rounds, round_steps, heats=settings.repeats)
+    # The audits of steps 16 and 64 would fill a short race, and the next is at step 256.
+    warm_up = 64 if is_short and not settings.quick else 3
+    shape = Workload(model, None, batch_size, 4, warm_up, rounds, round_steps)
+    shape = replace(shape, heats=settings.repeats)
     work = _with_random_tokens(shape, length)
     return Case(
         f"Sequences of {length} tokens, small GPT-2",

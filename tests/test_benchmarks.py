@@ -46,7 +46,7 @@ def test_ragged_contenders_train_on_the_same_tokens(smoke):
     rounds = {name: row["rounds"] for name, row in contenders(smoke, "demo").items()}
     limit, grouped = rounds.pop("no-padding limit"), rounds.pop("Trainer, group_by_length")
     ours = rounds["samestep"]
-    assert len(rounds) == 9
+    assert len(rounds) == 10
     assert len(set(ours["real"])) == 2
     assert all(each["real"] == ours["real"] for each in rounds.values())
     assert limit["padded"] == limit["real"] == [real - real % 8 for real in ours["real"]]
@@ -59,7 +59,7 @@ def test_exact_contenders_end_alike_and_means_of_means_do_not(smoke):
     moved = {name: row["weights_moved"] for name, row in contenders(smoke, "demo").items()}
     exact = pytest.approx(moved["hand-written loop"], rel=1e-5)
     ours = [distance for name, distance in moved.items() if "samestep" in name.lower()]
-    assert ours == [exact] * 4
+    assert ours == [exact] * 5
     assert moved["Lightning"] != exact
     # Trainer counts GPT-2's labels before their shift, so its two samplers match only each other.
     assert moved["Trainer, batch_rebalance"] == pytest.approx(moved["Trainer"], rel=1e-5)
@@ -125,6 +125,16 @@ def test_the_other_cases_run(tmp_path):
         del case["contenders"]["Trainer"]  # It divides by GPT-2's unshifted labels.
         moved = [row["weights_moved"] for row in case["contenders"].values()]
         assert moved == pytest.approx([moved[0]] * 8, rel=1e-5)
+
+
+@pytest.mark.soak
+def test_auto_is_held_against_the_fastest_limit_and_packing_stops_recompiling(tmp_path):
+    _, record = quick(tmp_path, "auto-gpt2,auto-bert,auto-resnet,recompiles", 1)
+    for case in record["cases"]:
+        [compared], speeds = case["comparisons"], case["contenders"]
+        own = speeds.pop(compared["contender"])["speed"]
+        assert compared["speed"] == own / max(row["speed"] for row in speeds.values())
+    assert record["recompiles"][0]["met"]
 
 
 @pytest.mark.soak
