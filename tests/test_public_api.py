@@ -12,9 +12,12 @@ import samestep as ss
 
 SIGNATURES = {
     "Plan": "size, *, batch_size=None, batch_tokens=None, lengths=None, epochs=None, steps=None, "
-    "tail='flush', shuffle=True, seed=0, sampling_weights=None, norm_group=None",
+    "tail='flush', shuffle=True, seed=0, sampling_weights=None, epoch_size=None, mix=None, "
+    "norm_group=None",
     "Plan.steps": None,
     "Plan.samples": "self, number",
+    "Plan.samples_seen": "self, number",
+    "Plan.tokens_seen": "self, number",
     "Mean": "values, *, where=None, weight=None, name=None",
     "Mean.from_sum": "total, count, *, name=None",
     "Mean.from_mean": "mean, count, *, name=None",

@@ -6,6 +6,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+import samestep
 from samestep import Plan
 from samestep.cli import main
 
@@ -155,3 +156,54 @@ def test_too_many_epochs_to_pack_are_refused_with_the_limit(tmp_path):
     assert "the limit for 4 lengths is 99,206" in read(f"{budget} --epochs 1e9", exit_code=2)
     assert ask(f"{budget} --steps 1e15")["total_steps"] == 10**15
     assert ask("--samples 1e15 --batch-size 1e15 --epochs 1e15")["total_steps"] == 10**15
+
+
+@pytest.mark.parametrize("tail", ["flush", "carry", "drop"])
+@pytest.mark.parametrize(("name", "stages"), [("size", {1: 4, 6: 12}), ("tokens", {1: 30, 6: 90})])
+def test_a_ramp(name, stages, tail):
+    flags = " ".join(f"--batch-{name} {first}:{value}" for first, value in stages.items())
+    arguments = f"--lengths - {flags} --epochs 2 --tail {tail}"
+    plan = Plan(103, lengths=LENGTHS, epochs=2, tail=tail, **{f"batch_{name}": stages})
+    answer = ask(arguments)
+    assert (answer["total_steps"], answer["steps_per_epoch"]) == (plan.steps, None)
+    assert [(stage["last_step"], stage["samples_seen"]) for stage in answer["stages"]] == [
+        (number, sum(len(plan.samples(n + 1)) for n in range(number))) for number in (5, plan.steps)
+    ]
+    assert name == "tokens" or answer["tail"]["samples"] == (103 - 5 * 4) % 12
+    assert f"SameStepStrategy(batch_{name}={stages}" in read(arguments)
+
+
+def test_a_mixture_shows_what_is_seen_of_each_source():
+    arguments = "--samples 9e8 --samples 200,000 --mix 0.9,0.1 --mix 9,001:1,1 --batch-size 100"
+    answer = ask(f"{arguments} --steps 1e4")
+    assert [source["samples"] for source in answer["sources"]] == [860_000, 140_000]
+    assert answer["stages"][0]["sources"][1] == {"samples": 90_000, "passes": 0.45}
+    assert "1 200,000 140,000 14% 0.700" in read(f"{arguments} --steps 1e4")
+
+
+def test_a_mixture_of_tokens_takes_one_file_or_one_for_each_source(tmp_path):
+    for name, lengths in {"a": LENGTHS[:80], "b": LENGTHS[80:]}.items():
+        (tmp_path / name).write_text(json.dumps(lengths))
+    rest = "--mix 3,1 --batch-tokens 90 --steps 20"
+    answer = ask(f"--lengths - --samples 80 --samples 23 {rest}")
+    assert answer == ask(f"--lengths {tmp_path / 'a'} --lengths {tmp_path / 'b'} {rest}")
+    names = {"samestep": samestep, "lengths": LENGTHS}
+    exec(answer["code"][0], names)
+    seen = [index for number in range(1, 21) for index in names["plan"].samples(number)]
+    assert answer["sources"][1]["tokens"] == sum(LENGTHS[index] for index in seen if index >= 80)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--samples 5 --batch-size 2", "There are 2 sources. Give their weights with --mix"),
+        ("--samples 5 --batch-size 2 --mix 1", "--mix is [1.0], but there are 2 source"),
+        ("--batch-size 2 --mix 1,-1", "not a list of weights"),
+        ("--batch-size 2 --batch-size 4", "--batch-size has two values for step 1"),
+        ("--batch-size 3:4", "--batch-size starts at step 3"),
+        ("--batch-size 2 --batch-size 3:4 --accumulation 2", "Leave out --accumulation"),
+        ("--batch-size 2 --batch-size 3:4 --old-batch-size 2 --old-lr 1", "is a ramp"),
+    ],
+)
+def test_bad_stages_and_sources(arguments, message):
+    assert message in read(f"--samples 9 --steps 5 {arguments}", exit_code=2)

@@ -93,13 +93,14 @@ def stock_recipes(experiment: Experiment, layout: EvenLayout) -> dict[str, Recip
 def samestep_recipes(
     experiment: Experiment, processes: int, micro_batch: int | None
 ) -> dict[str, Recipe]:
-    """For steps that equal micro-batches cannot form: token budgets and uneven shares."""
+    """For steps that equal micro-batches cannot form: token budgets, ramps, mixtures and so on."""
     # Spelled out, because a token budget's count follows the order and an adapter has defaults.
     options: dict[str, Any] = experiment.options()
     options |= {"tail": experiment.tail, "shuffle": experiment.shuffle, "seed": experiment.seed}
     epochs, steps = options.pop("epochs", None), options.pop("steps", None)
     options |= {"micro_batch": micro_batch} if micro_batch else {}
-    lengths = "Also pass lengths=lengths. " if experiment.batch_tokens else ""
+    needs = "Also pass lengths=lengths. " if experiment.batch_tokens else ""
+    needs += "Train on a ConcatDataset of the sources. " if experiment.mix else ""
     own_loop = Recipe(
         {"loop": {"steps": experiment.plan.steps}},
         "For step n, cut plan.samples(n)[rank::processes] into micro-batches, call "
@@ -111,13 +112,13 @@ def samestep_recipes(
         "pytorch": own_loop,
         "lightning": Recipe(
             {"SameStepStrategy": options, "Trainer": trainer},
-            f"{lengths}Give the strategy to the Trainer.",
+            f"{needs}Give the strategy to the Trainer.",
         ),
         "accelerate": own_loop._replace(
             advice=f"Prepare only the model and the optimizer. {own_loop.advice}"
         ),
         "transformers": Recipe(
             {"SameStepTrainer": options, "TrainingArguments": arguments},
-            f"{lengths}Use it in Trainer's place.",
+            f"{needs}Use it in Trainer's place.",
         ),
     }

@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import IO, Any
 
 import click
@@ -11,19 +13,22 @@ from click.core import ParameterSource
 from samestep.cli import frameworks, plan_text, scaling
 from samestep.cli.experiment import Experiment, even_layout
 from samestep.cli.length_file import read_lengths
-from samestep.cli.typed_numbers import Typed, count, decay, positive
+from samestep.cli.typed_numbers import Typed, count, decay, positive, stage, weights
 from samestep.errors import InputError
 
 _COUNT, _POSITIVE, _DECAY = Typed(count), Typed(positive), Typed(decay)
+_STAGE, _MIX = Typed(partial(stage, count)), Typed(partial(stage, weights))
 _option = partial(click.option, show_default=True)
+_repeated = partial(click.option, multiple=True)
 
 
 @click.command()
-@_option("--samples", type=_COUNT, help="The dataset's size.")
-@_option("--lengths", type=click.File("rb"), help="A file with each sample's length, or -.")
+@_repeated("--samples", type=_COUNT, help="The dataset's size; with --mix, once for each source.")
+@_repeated("--lengths", type=click.File("rb"), help="A file with each sample's length, or -.")
 @_option("--column", help="The lengths' column in that file: a name, or a number from 1.")
-@_option("--batch-size", type=_COUNT, help="Samples in a step, over all processes.")
-@_option("--batch-tokens", type=_COUNT, help="The most real tokens in a step.")
+@_repeated("--batch-size", type=_STAGE, help="Samples in a step, over all processes.")
+@_repeated("--batch-tokens", type=_STAGE, help="The most real tokens in a step.")
+@_repeated("--mix", type=_MIX, metavar="WEIGHTS", help="The sources' weights, such as 0.7,0.3.")
 @_option("--epochs", type=_COUNT, help="Passes over the data.")
 @_option("--steps", type=_COUNT, help="The total number of steps.")
 @_option(
@@ -51,6 +56,10 @@ def plan(as_json: bool, **options: Any) -> None:
     \b
     samestep plan --samples 50,000 --batch-size 256 --epochs 3 --processes 2 --micro-batch 32
     samestep plan --lengths lengths.txt --batch-tokens 4096 --steps 1e4 --tail carry
+    samestep plan --samples 9e6 --samples 2e5 --mix 0.9,0.1 --batch-size 256 --steps 1e4
+
+    For stages, repeat --batch-size, --batch-tokens or --mix with the step at which each starts:
+    --batch-size 32 --batch-size 501:128.
     """
     try:
         experiment = _experiment(options)
@@ -64,11 +73,20 @@ def plan(as_json: bool, **options: Any) -> None:
 
 
 def _experiment(options: dict[str, Any]) -> Experiment:
-    lengths = _lengths(options["lengths"], options["column"], options["samples"])
-    samples = len(lengths) if lengths else options["samples"]
-    if samples is None:
-        raise InputError("Give the dataset's size with --samples, or a file with --lengths.")
-    batch_size, batch_tokens = options["batch_size"], options["batch_tokens"]
+    files = [_lengths(file, options["column"]) for file in options["lengths"]]
+    if not files and options["column"] is not None:
+        raise InputError("--column picks a column of a file. Give the file with --lengths.")
+    sizes, lengths = _sizes(list(options["samples"]), files), list(chain(*files)) or None
+    batch_size, batch_tokens, mix = (
+        _staged(name, options[name]) for name in ("batch_size", "batch_tokens", "mix")
+    )
+    if len(sizes) > 1 and not mix:
+        raise InputError(f"There are {len(sizes)} sources. Give their weights with --mix.")
+    if options["accumulation"] and (isinstance(batch_size, dict) or (batch_size and mix)):
+        raise InputError(
+            "A ramp or a mixture needs samestep, which cuts each step itself. Leave out "
+            "--accumulation."
+        )
     if batch_tokens and not lengths:
         raise InputError("--batch-tokens needs each sample's length. Give a file with --lengths.")
     if batch_tokens and options["accumulation"]:
@@ -81,24 +99,40 @@ def _experiment(options: dict[str, Any]) -> Experiment:
             )
         batch_size = options["processes"] * options["micro_batch"] * (options["accumulation"] or 1)
     rest = {name: options[name] for name in ("epochs", "steps", "tail", "shuffle", "seed")}
-    return Experiment(samples, lengths, batch_size, batch_tokens, **rest)
+    return Experiment(sizes, lengths, batch_size, batch_tokens, mix, **rest)
 
 
-def _lengths(file: IO[bytes] | None, column: str | None, samples: int | None) -> list[int] | None:
-    if file is None:
-        if column is not None:
-            raise InputError("--column picks a column of a file. Give the file with --lengths.")
-        return None
+def _staged(name: str, stages: Sequence[tuple[int, Any]]) -> Any:
+    """None, one value or a dict of stages, as `Plan` takes them."""
+    found: dict[int, Any] = {}
+    for first, value in stages:
+        if found.setdefault(first, value) != value:
+            raise InputError(
+                f"`{name}` has two values for step {first}. Put each later stage's first step "
+                f"before it, as in `{name}` 501:..."
+            )
+    return found[1] if list(found) == [1] else dict(sorted(found.items())) or None
+
+
+def _lengths(file: IO[bytes], column: str | None) -> list[int]:
     try:
-        lengths = read_lengths(file.read(), column)
+        return read_lengths(file.read(), column)
     except InputError as error:
         raise click.BadParameter(str(error), param_hint="--lengths") from error
-    if samples not in (None, len(lengths)):
+
+
+def _sizes(samples: list[int], files: list[list[int]]) -> list[int]:
+    """Of each source. One file may hold the lengths of all."""
+    counts = list(map(len, files))
+    if not samples and not files:
+        raise InputError("Give the dataset's size with --samples, or a file with --lengths.")
+    if samples and files and counts not in (samples, [sum(samples)]):
+        given, held = (" + ".join(f"{n:,}" for n in each) for each in (samples, counts))
         raise InputError(
-            f"--samples is {samples:,}, but the file holds {len(lengths):,} lengths. "
+            f"--samples is {given}, but the file holds {held} lengths. "
             "Give a length for each sample; --samples can then be left out."
         )
-    return lengths
+    return samples or counts
 
 
 def _answer(experiment: Experiment, options: dict[str, Any]) -> dict[str, Any]:
@@ -106,8 +140,8 @@ def _answer(experiment: Experiment, options: dict[str, Any]) -> dict[str, Any]:
     processes, micro_batch = options["processes"], options["micro_batch"]
     layout = {"processes": processes, "micro_batch": micro_batch, "accumulation": None}
     code = [plan_text.plan_code(experiment)]
-    if experiment.batch_size and (
-        even := even_layout(experiment.batch_size, processes, micro_batch, options["accumulation"])
+    if (batch_size := experiment.fixed_batch_size) and (
+        even := even_layout(batch_size, processes, micro_batch, options["accumulation"])
     ):
         layout, recipes = even._asdict(), frameworks.stock_recipes(experiment, even)
         code = code + frameworks.ORDER_CODE if frameworks.needs_plan_order(experiment) else []
@@ -117,11 +151,14 @@ def _answer(experiment: Experiment, options: dict[str, Any]) -> dict[str, Any]:
         "samples": experiment.samples,
         "batch_size": experiment.batch_size,
         "batch_tokens": experiment.batch_tokens,
+        "mix": experiment.mix,
         "layout": layout,
         "steps_per_epoch": experiment.steps_per_epoch,
         "first_epoch_steps": experiment.first_epoch.steps,
         "total_steps": total_steps,
         "tail": {"policy": experiment.tail, **experiment.leftover._asdict()},
+        "stages": experiment.stages,
+        "sources": experiment.sources,
         "code": code,
         "frameworks": {name: recipe._asdict() for name, recipe in recipes.items()},
         "scaling": _scaling(experiment, options),
@@ -145,6 +182,11 @@ def _scaling(experiment: Experiment, options: dict[str, Any]) -> dict[str, Any] 
     lr, ema = options["old_lr"], options["old_ema"]
     if lr is None and given - {f"old_{unit}"} != {"old_ema"}:
         raise InputError("Give the learning rate to scale with --old-lr.")
+    if isinstance(getattr(experiment, unit), dict):
+        raise InputError(
+            f"The scaling rules compare two batches, but `{unit}` is a ramp. Ask for one of its "
+            "sizes at a time."
+        )
     factor = getattr(experiment, unit) / options[f"old_{unit}"]
     rules = {}
     if lr is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from samestep.cli.experiment import Experiment
 from samestep.cli.frameworks import needs_plan_order
+from samestep.data.plan import spec_of
 
 _SAME_LEARNING_RATE = (
     "A new layout alone needs no new learning rate: keep the batch size, and total_steps and the "
@@ -25,26 +26,30 @@ _TITLES = {
 def render(experiment: Experiment, answer: dict[str, Any], micro_limit: int | None) -> str:
     sections = [
         _counts(experiment, answer, micro_limit),
+        _stages(answer["stages"]),
+        _sources(answer["sources"]),
         _preamble(experiment, answer),
         *(_framework(name, recipe) for name, recipe in answer["frameworks"].items()),
         _scaling(answer["scaling"]),
     ]
-    return "\n\n".join("\n".join(section) for section in sections)
+    return "\n\n".join(text for section in sections if (text := "\n".join(section)))
 
 
 def plan_code(experiment: Experiment) -> str:
     lengths = ", lengths=lengths" if experiment.batch_tokens else ""
-    return f"plan = samestep.Plan({experiment.samples}, {_keywords(experiment.options())}{lengths})"
+    return f"plan = samestep.Plan({experiment.size}, {_keywords(experiment.options())}{lengths})"
 
 
 def _counts(experiment: Experiment, answer: dict[str, Any], limit: int | None) -> Iterator[str]:
     samples = f"{experiment.samples:,}"
     if lengths := experiment.lengths:
         samples += f" ({sum(lengths):,} tokens; lengths {min(lengths):,} to {max(lengths):,})"
+    budgets = spec_of(experiment.plan).ramp.values
+    step = "".join(f"{budget:,}, then " for budget in budgets[:-1])
     if experiment.batch_size is None:
-        step = f"at most {experiment.batch_tokens:,} tokens"
+        step = f"at most {step}{budgets[-1]:,} tokens"
     else:
-        step = _many(experiment.batch_size, "sample")
+        step += _many(budgets[-1], "sample")
     layout = answer["layout"]
     if layout["accumulation"] is not None:
         step += " = {processes} x {micro_batch} x {accumulation}".format(**layout)
@@ -61,13 +66,61 @@ def _counts(experiment: Experiment, answer: dict[str, Any], limit: int | None) -
         "total_steps": str(experiment.plan.steps),
         "Tail": _tail(experiment),
     }
+    if experiment.mix:
+        del rows["Steps per epoch"], rows["Tail"]
     for label, text in rows.items():
         yield _wrap(text, f"{label:<17}")
 
 
+def _stages(stages: list[dict[str, Any]]) -> Iterator[str]:
+    return _table(
+        [
+            {
+                "Steps": f"{stage['first_step']:,} to {stage['last_step']:,}",
+                "A step": stage.get("batch_size") or stage["batch_tokens"],
+                "Samples seen": stage["samples_seen"],
+                "Tokens seen": stage["tokens_seen"],
+            }
+            for stage in stages
+        ]
+    )
+
+
+def _sources(sources: list[dict[str, Any]]) -> Iterator[str]:
+    amounts = [source.get("tokens", source["samples"]) for source in sources]
+    total = sum(amounts)
+    return _table(
+        [
+            {
+                "Source": str(nth),
+                "Size": source["size"],
+                "Samples seen": source["samples"],
+                "Tokens seen": source.get("tokens"),
+                "Share": f"{100 * amount / total:.3g}%",
+                "Passes": f"{source['passes']:,.3f}",
+            }
+            for nth, (source, amount) in enumerate(zip(sources, amounts, strict=True))
+        ]
+    )
+
+
+def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
+    """A column of None is left out."""
+    columns = [
+        [title, *(f"{row[title]:,}" if isinstance(first, int) else row[title] for row in rows)]
+        for title, first in (rows[0].items() if rows else ())
+        if first is not None
+    ]
+    first_width, *widths = [max(map(len, column)) for column in columns] or [0]
+    for label, *cells in zip(*columns, strict=True):
+        yield "  ".join([label.ljust(first_width), *map(str.rjust, cells, widths)])
+
+
 def _tail(experiment: Experiment) -> str:
     samples, tokens = experiment.leftover
-    where = "each epoch" if experiment.batch_size and experiment.tail != "carry" else "epoch 1"
+    where = (
+        "each epoch" if experiment.fixed_batch_size and experiment.tail != "carry" else "epoch 1"
+    )
     if not samples:
         return f"none: {where} ends on a full step"
     held = _many(samples, "sample") + (f" ({_many(tokens, 'token')})" if tokens else "")
@@ -80,13 +133,15 @@ def _tail(experiment: Experiment) -> str:
 
 def _preamble(experiment: Experiment, answer: dict[str, Any]) -> Iterator[str]:
     processes = answer["layout"]["processes"]
-    if experiment.batch_size is None:
-        yield _wrap("The stock frameworks have no token budget, so these settings use samestep.")
+    if (batch_size := experiment.fixed_batch_size) is None:
+        missing = "token budget" if experiment.batch_tokens else "ramp"
+        missing = "exact mixture" if experiment.mix else missing
+        yield _wrap(f"The stock frameworks have no {missing}, so these settings use samestep.")
     elif answer["layout"]["accumulation"] is None:
-        below = experiment.batch_size // processes * processes
+        below = batch_size // processes * processes
         sizes = " or ".join(str(size) for size in (below, below + processes) if size)
         yield _wrap(
-            f"The stock frameworks cannot share {experiment.batch_size} samples among {processes} "
+            f"The stock frameworks cannot share {batch_size} samples among {processes} "
             f"processes (they can share {sizes}), so these settings use samestep."
         )
     else:

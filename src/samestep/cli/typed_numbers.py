@@ -56,12 +56,26 @@ def decay(text: str) -> float:
     return float(value)
 
 
+def weights(text: str) -> list[float]:
+    """A list such as 0.7,0.3."""
+    values = [number(part) for part in text.split(",")]
+    if any(value is None or not 0 <= float(value) < math.inf for value in values):
+        raise InputError(f"{text!r:.60} is not a list of weights of 0 or more, such as 0.7,0.3.")
+    return [float(value or 0) for value in values]
+
+
+def stage(read: Callable[[str], Any], text: str) -> tuple[int, Any]:
+    """A value after its first step, as in 501:128. With none given, that is step 1."""
+    first, colon, value = text.rpartition(":")
+    return count(first) if colon else 1, read(value)
+
+
 class Typed(click.ParamType):  # type: ignore[type-arg]  # Older clicks take no argument.
     """An option's type, from one of the readers above."""
 
     name = "number"
 
-    def __init__(self, read: Callable[[str], int | float]) -> None:
+    def __init__(self, read: Callable[[str], Any]) -> None:
         self._read = read
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:

@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samestep.arguments import Integers
-from samestep.rng.keys import Purpose, key, keys
+from samestep.rng.keys import Keys, Purpose, key, keys
 
 # A Feistel network mixes small ranges poorly, so those are shuffled by sorting their keys.
 _SORTED_UP_TO = 1 << 16
 _ROUNDS = 6
 _BLOCK = 1 << 16
+_SWAPS = 24
 
 
 def permutation(base: int, size: int, start: int, stop: int) -> Integers:
@@ -36,6 +37,19 @@ def _feistel(base: int, size: int, values: Integers) -> Integers:
         left, right = right, (left + shift) % side
     mixed: Integers = left * side + right
     return mixed
+
+
+def shuffled(bases: Keys, sizes: Integers, places: Integers) -> Integers:
+    """For each place, the entry there of the permutation of `range(size)` that its key picks.
+
+    This is the swap-or-not shuffle, which suits any size, so one call serves many permutations.
+    """
+    for turn in range(_SWAPS):
+        own = keys(bases, np.full(1, turn))
+        partners = ((own >> np.uint64(1)).astype(np.int64) - places) % sizes
+        swaps = keys(own, np.maximum(places, partners)) >> np.uint64(63)
+        places = np.where(swaps, partners, places)
+    return places
 
 
 class Order:

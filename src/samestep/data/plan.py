@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,20 +12,27 @@ from numpy.typing import NDArray
 from samestep import arguments
 from samestep.arguments import Integers, optional_whole_number, whole_number
 from samestep.data.arranged import ArrangedSchedule, Arrangement
+from samestep.data.mixer import WHOLE, read_mix
+from samestep.data.mixture import SampleMixture, Sources, TokenMixture
 from samestep.data.order import Order
+from samestep.data.ramp import Ramp
 from samestep.data.schedule import SampleSchedule, TokenSchedule
+from samestep.data.seen import Schedule, Seen
 from samestep.errors import InputError
 from samestep.rng import seeds
 from samestep.rng.keys import Keys
+
+_SOURCES_SPELLED_OUT = 16
 
 
 class Plan:
     """The experiment: the samples of every step, the same on any layout.
 
     Args:
-        size: The number of samples in the dataset.
-        batch_size: Samples in a step, over all processes. Give this or `batch_tokens`.
-        batch_tokens: The most real tokens in a step; needs `lengths`.
+        size: The number of samples in the dataset; with `mix`, a list of each source's.
+        batch_size: Samples in a step, over all processes. Give this or `batch_tokens`. In a
+            ramp, such as `{1: 32, 501: 128}`, each key is the first step of its size.
+        batch_tokens: The most real tokens in a step, or a ramp of them; needs `lengths`.
         lengths: Each sample's length. With `batch_size` it changes only the cut.
         epochs: Passes over the data. Give this or `steps`.
         steps: The total number of steps.
@@ -33,17 +40,21 @@ class Plan:
             `"carry"` fills it from the next epoch, and `"drop"` lets a fair choice sit out.
         shuffle: Whether each epoch has a new random order.
         seed: Keys the order and every random draw of a run.
-        sampling_weights: Draw `size` samples an epoch, with replacement, by these weights.
+        sampling_weights: Draw each epoch's samples with replacement, by these weights.
+        epoch_size: How many samples an epoch draws by `sampling_weights`. By default `size`.
+        mix: Each source's weight: its share of the samples, or of the tokens under `batch_tokens`.
+            It may be staged like a ramp. Indices are those of `ConcatDataset(sources)`, each
+            source makes passes of its own, and every step is full. It needs `steps`.
         norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
             A single sample that is left over joins the run before it.
     """
 
     def __init__(
         self,
-        size: int,
+        size: int | Sequence[int],
         *,
-        batch_size: int | None = None,
-        batch_tokens: int | None = None,
+        batch_size: int | Mapping[int, int] | None = None,
+        batch_tokens: int | Mapping[int, int] | None = None,
         lengths: Any = None,
         epochs: int | None = None,
         steps: int | None = None,
@@ -51,6 +62,8 @@ class Plan:
         shuffle: bool = True,
         seed: int = 0,
         sampling_weights: Any = None,
+        epoch_size: int | None = None,
+        mix: Any = None,
         norm_group: int | None = None,
     ) -> None:
         self._spec = PlanSpec(
@@ -64,6 +77,8 @@ class Plan:
             shuffle=shuffle,
             seed=seed,
             sampling_weights=sampling_weights,
+            epoch_size=epoch_size,
+            mix=mix,
             norm_group=norm_group,
         )
 
@@ -76,14 +91,21 @@ class Plan:
         """The dataset indices of a step. The same on every rank and layout; needs no data."""
         return self._spec.samples(number)
 
+    def samples_seen(self, number: int) -> int:
+        """The samples in steps 1 to `number`, which may be 0."""
+        return self._spec.seen.samples(number)
+
+    def tokens_seen(self, number: int) -> int:
+        """The real tokens in steps 1 to `number`, which may be 0. It needs `lengths`."""
+        return self._spec.seen.tokens(number)
+
     def __repr__(self) -> str:
-        spec = self._spec
+        spec, stored = self._spec, membership(self._spec)
         budget = "batch_size" if spec.batch_size else "batch_tokens"
-        groups = f", norm_group={spec.norm_group}" if spec.norm_group else ""
+        more = (f", {n}={stored[n]}" for n in ("epoch_size", "mix", "norm_group") if stored.get(n))
         return (
-            f"Plan({spec.size}, {budget}={spec.batch_size or spec.batch_tokens}, "
-            f"steps={spec.steps}, tail={spec.tail!r}, shuffle={spec.shuffle}, seed={spec.seed}"
-            f"{groups})"
+            f"Plan({stored['size']}, {budget}={spec.ramp.plain}, steps={spec.steps}, "
+            f"tail={spec.tail!r}, shuffle={spec.shuffle}, seed={spec.seed}{''.join(more)})"
         )
 
 
@@ -102,6 +124,8 @@ def arranged(plan: Plan, arrangement: Arrangement, epochs: float | None) -> Plan
         "`batch_tokens`": spec.batch_size is None,
         '`tail="carry"`': spec.tail == "carry",
         "`sampling_weights`": spec.weights is not None,
+        "`mix`": spec.mix is not None,
+        "A ramp of `batch_size`": not spec.ramp.is_constant,
     }.items():
         if is_set:
             raise InputError(f"{name} does not go with steps of {rules}. Remove one of the two.")
@@ -111,6 +135,7 @@ def arranged(plan: Plan, arrangement: Arrangement, epochs: float | None) -> Plan
     )
     if epochs is not None:
         spec.steps = math.ceil(epochs * spec.schedule.steps_before(1))
+    spec.seen = Seen(spec.schedule, spec.steps, spec.sizes, spec.lengths)
     data = [digest(dealer.data) or str(dealer.size) for dealer in arrangement.dealers]
     spec.order = (
         f"{'' if spec.shuffle else 'unshuffled '}steps of {rules}, from data {' '.join(data)}"
@@ -123,10 +148,10 @@ class PlanSpec:
 
     def __init__(
         self,
-        size: int,
+        size: int | Sequence[int],
         *,
-        batch_size: int | None,
-        batch_tokens: int | None,
+        batch_size: int | Mapping[int, int] | None,
+        batch_tokens: int | Mapping[int, int] | None,
         lengths: Any,
         epochs: int | None,
         steps: int | None,
@@ -134,39 +159,62 @@ class PlanSpec:
         shuffle: bool,
         seed: int,
         sampling_weights: Any,
+        epoch_size: int | None,
+        mix: Any,
         norm_group: int | None,
     ) -> None:
-        self.size = whole_number("size", size, least=None)
-        if self.size < 1:
-            raise InputError(
-                f"`size` is {size}, so the dataset is empty and there is nothing to train on. "
-                "Pass `len(dataset)` of a dataset with at least one sample."
-            )
+        self.sizes = _read_sizes(size, is_mixed=mix is not None)
+        self.size = sum(self.sizes)
+        self.mix = None if mix is None else read_mix(mix, len(self.sizes))
+        if mix is not None:
+            _refuse_beside_mix(epochs, steps, sampling_weights)
         _require_one(batch_size=batch_size, batch_tokens=batch_tokens)
         _require_one(epochs=epochs, steps=steps)
         arguments.one_of("tail", tail, ("flush", "carry", "drop"))
         if shuffle not in (True, False):
             raise InputError(f"`shuffle` is {shuffle!r}. Pass True or False.")
-        self.batch_size = optional_whole_number("batch_size", batch_size)
-        self.batch_tokens = optional_whole_number("batch_tokens", batch_tokens)
+        if batch_tokens is None:
+            self.ramp = Ramp.of("batch_size", batch_size)
+        else:
+            self.ramp = Ramp.of("batch_tokens", batch_tokens)
+        self.batch_size = None if batch_size is None else self.ramp.largest
+        self.batch_tokens = None if batch_tokens is None else self.ramp.largest
+        """Like `batch_size`, the largest of a ramp."""
         self.lengths = None if lengths is None else arguments.sample_lengths(lengths, self.size)
         self.epochs = optional_whole_number("epochs", epochs)
-        self.tail = tail
+        self.tail = tail if mix is None else "flush"  # A mixture leaves nothing over.
         self.shuffle = bool(shuffle)
         self.order: bool | str = self.shuffle
         """What checkpoints hold as `shuffle`; an arrangement is described there."""
         self.seed = whole_number("seed", seed, least=None)
         self.weights = self._read_weights(sampling_weights)
+        if epoch_size is not None and self.weights is None:
+            raise InputError(
+                "`epoch_size` is how many samples an epoch draws by `sampling_weights`, but there "
+                "are none. Pass those too, or give the run's length with `steps`."
+            )
+        self.epoch_size = optional_whole_number("epoch_size", epoch_size) or self.size
         self.norm_group = optional_whole_number("norm_group", norm_group)
-        self.schedule: SampleSchedule | TokenSchedule | ArrangedSchedule = self._make_schedule()
+        self._require_budget()
+        self.schedule = self._make_schedule(self.ramp)
         if self.epochs is None:
             self.steps = whole_number("steps", steps)
         else:
             self.steps = self.schedule.steps_before(self.epochs)
+        self.seen = Seen(self.schedule, self.steps, self.sizes, self.lengths)
 
     def samples(self, number: int) -> list[int]:
         indices: list[int] = StepSamples(self, number).indices.tolist()
         return indices
+
+    def dropping(self, ramp: Ramp, number: int) -> Any:
+        """What the later stages of a ramp decide about steps 1 to `number`, through the tail."""
+        if self.tail != "drop":
+            return None
+        schedule = self.schedule if ramp is self.ramp else self._make_schedule(ramp)
+        if isinstance(schedule, SampleSchedule | TokenSchedule):
+            return schedule.dropping(number - 1)
+        return None
 
     @property
     def most_rows(self) -> int:
@@ -193,20 +241,30 @@ class PlanSpec:
             raise InputError("Every sampling weight is 0. Give at least one a positive weight.")
         return weights.astype(np.float64)
 
-    def _make_schedule(self) -> SampleSchedule | TokenSchedule:
-        order = Order(self.size, self.seed, self.shuffle, self.weights)
+    def _require_budget(self) -> None:
         if self.batch_size is not None:
-            self._require_full_step(self.size, "batch_size", self.batch_size)
-            return SampleSchedule(order, self.batch_size, self.tail, self.epochs)
-        assert self.batch_tokens is not None
+            self._require_full_step(self.epoch_size, "batch_size", self.batch_size)
+            return
         if self.lengths is None:
             raise InputError(
                 "`batch_tokens` needs each sample's length. "
                 "Pass `lengths=[len(sample) for sample in dataset]`."
             )
-        arguments.require_fit(self.lengths, "batch_tokens", self.batch_tokens)
-        self._require_full_step(int(self.lengths.sum()), "batch_tokens", self.batch_tokens)
-        return TokenSchedule(order, self.lengths, self.batch_tokens, self.tail, self.epochs)
+        arguments.require_fit(self.lengths, "batch_tokens", min(self.ramp.values))
+        held = int(self.lengths.sum()) * self.epoch_size // self.size
+        self._require_full_step(held, "batch_tokens", self.ramp.largest)
+
+    def _make_schedule(self, ramp: Ramp) -> Schedule:
+        lengths = self.lengths if self.batch_tokens else None
+        if self.mix is not None:
+            sources = Sources(self.sizes, self.seed, shuffle=self.shuffle)
+            if lengths is None:
+                return SampleMixture(sources, self.mix, ramp)
+            return TokenMixture(sources, self.mix, ramp, lengths)
+        order = Order(self.epoch_size, self.seed, self.shuffle, self.weights)
+        if lengths is None:
+            return SampleSchedule(order, ramp, self.tail, self.epochs)
+        return TokenSchedule(order, lengths, ramp, self.tail, self.epochs)
 
     def _require_full_step(self, available: int, name: str, budget: int) -> None:
         if self.tail == "drop" and available < budget:
@@ -242,10 +300,11 @@ class StepSamples:
 
 def membership(plan: PlanSpec) -> dict[str, Any]:
     """All that decides a step's samples and groups, but for the plan's length. JSON-ready."""
-    return {
+    ramp = _stored(plan.ramp.as_dict())
+    stored = {
         "size": plan.size,
-        "batch_size": plan.batch_size,
-        "batch_tokens": plan.batch_tokens,
+        "batch_size": ramp if plan.batch_size else None,
+        "batch_tokens": ramp if plan.batch_tokens else None,
         "lengths": digest(plan.lengths if plan.batch_tokens else None),
         "tail": plan.tail,
         "shuffle": plan.order,
@@ -253,13 +312,25 @@ def membership(plan: PlanSpec) -> dict[str, Any]:
         "sampling_weights": digest(plan.weights),
         "norm_group": plan.norm_group,
     }
+    if plan.epoch_size != plan.size:
+        stored["epoch_size"] = plan.epoch_size
+    if plan.mix is not None:
+        stages = plan.mix.as_dict().items()
+        stored["size"] = _of_sources(plan.sizes)
+        stored["mix"] = _stored(
+            {n: _of_sources([share / WHOLE for share in each]) for n, each in stages}
+        )
+    return stored
 
 
-def comparable(saved: Mapping[str, Any], plan: PlanSpec) -> dict[str, Any]:
-    """A checkpoint's `membership`. A group that holds any step is as good as none."""
-    groups = saved.get("norm_group"), plan.norm_group
-    is_whole = all(group is None or group >= plan.most_rows for group in groups)
-    return {name: value for name, value in saved.items() if name != "norm_group" or not is_whole}
+def _stored(stages: Mapping[int, Any]) -> Any:
+    return stages[1] if len(stages) == 1 else {str(n): value for n, value in stages.items()}
+
+
+def _of_sources(numbers: list[Any]) -> Any:
+    if len(numbers) <= _SOURCES_SPELLED_OUT:
+        return list(numbers)
+    return f"{len(numbers)} numbers with the digest {digest(np.array(numbers))}"
 
 
 def digest(array: NDArray[Any] | None) -> str | None:
@@ -267,6 +338,41 @@ def digest(array: NDArray[Any] | None) -> str | None:
         return None
     little_endian = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
     return hashlib.sha256(little_endian.data).hexdigest()[:16]
+
+
+def _read_sizes(size: Any, *, is_mixed: bool) -> list[int]:
+    is_list = isinstance(size, list | tuple) or getattr(size, "ndim", 0) == 1
+    if is_list and not is_mixed:
+        raise InputError(
+            f"`size` must be a whole number, but is {size!r:.60}. For several sources, also pass "
+            "their weights as `mix`; to join them as they are, pass the sum."
+        )
+    if is_mixed and not (is_list and len(size)):
+        raise InputError(
+            f"`mix` needs the size of each source, but `size` is {size!r:.60}. Pass a list, as in "
+            "`Plan([len(a), len(b)], mix=[0.7, 0.3], ...)`."
+        )
+    named = {f"size[{n}]": each for n, each in enumerate(size)} if is_list else {"size": size}
+    for name, value in named.items():
+        if whole_number(name, value, least=None) < 1:
+            raise InputError(
+                f"`{name}` is {value}, so the dataset is empty and there is nothing to train on. "
+                "Pass `len(dataset)` of a dataset with at least one sample."
+            )
+    return [whole_number(name, value) for name, value in named.items()]
+
+
+def _refuse_beside_mix(epochs: Any, steps: Any, sampling_weights: Any) -> None:
+    if epochs is not None or steps is None:
+        raise InputError(
+            "The sources of a `mix` make passes at rates of their own, so `epochs` cannot say how "
+            "long the run is. Give its length with `steps` alone."
+        )
+    if sampling_weights is not None:
+        raise InputError(
+            "`mix` and `sampling_weights` both say how often a sample is taken. Remove one of the "
+            "two."
+        )
 
 
 def _require_one(**pair: Any) -> None:

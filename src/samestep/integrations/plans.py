@@ -1,13 +1,22 @@
 """Holds a framework's loader, scheduler and checkpoint against a plan."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from samestep.arguments import differences
-from samestep.data.plan import PlanSpec, StepSamples, comparable
-from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+from samestep.data.changes import plan_changes
+from samestep.data.plan import PlanSpec, StepSamples, membership
+from samestep.errors import CheckpointError, InputError, raised_on_all_ranks, warn
 
 FORMAT = 1
 """Of what the adapters add to a framework's checkpoint."""
@@ -26,17 +35,39 @@ def is_shuffled(batch_sampler: Any, size: int) -> bool | None:
     return True if is_plain and not sampler.replacement and len(sampler) == size else None
 
 
-def require_same_plan(saved: Mapping[str, Any], current: Mapping[str, Any], plan: PlanSpec) -> None:
+def weighted_draws(batch_sampler: Any) -> dict[str, Any] | None:
+    """`Plan`'s keywords for a WeightedRandomSampler that draws with replacement."""
+    sampler: Any = batch_sampler.sampler if type(batch_sampler) is BatchSampler else None
+    if type(sampler) is not WeightedRandomSampler or not sampler.replacement:
+        return None
+    return {"sampling_weights": sampler.weights, "epoch_size": len(sampler)}
+
+
+def source_sizes(dataset: Any) -> list[int]:
+    """What `Plan` takes as `size` beside `mix`."""
+    if not isinstance(dataset, ConcatDataset):
+        raise InputError(
+            f"`mix` weighs the parts of a ConcatDataset, but the training dataset is a "
+            f"{type(dataset).__name__}. Pass `torch.utils.data.ConcatDataset([a, b])`."
+        )
+    return [stop - start for start, stop in pairwise([0, *dataset.cumulative_sizes])]
+
+
+def require_same_plan(
+    saved: Mapping[str, Any], current: Mapping[str, Any], plan: PlanSpec, done: int | None = None
+) -> None:
     """Refuse to continue a checkpoint whose steps held other samples. Every rank must call.
 
-    `saved` is all that the adapter added to it.
+    `saved` is all that the adapter added to it. With `done`, the plan's later steps may differ.
     """
     if saved["format"] > FORMAT:
         problem = f"The checkpoint has samestep's format {saved['format']}, newer than {FORMAT}."
         raise raised_on_all_ranks(
             CheckpointError(f"{problem} Upgrade samestep, or load only its weights.")
         )
-    if changed := differences(comparable(saved["plan"], plan), current, ""):
+    adapters = {name: current[name] for name in current.keys() - membership(plan).keys()}
+    changed = plan_changes(saved["plan"], plan, done, "") + differences(saved["plan"], adapters, "")
+    if changed:
         effect = "repeat some samples and skip others"
         if all(line.startswith("norm_group") for line in changed):
             effect = "give BatchNorm other groups"

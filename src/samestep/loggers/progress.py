@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -29,7 +30,11 @@ def _print(line: str) -> None:
 
 
 class ProgressDisplay:
-    def __init__(self, finished_steps: int, total_steps: int, unit: str) -> None:
+    def __init__(
+        self, finished_steps: int, total_steps: int, unit: str, work: Callable[[int], int]
+    ) -> None:
+        """`work` is that of the steps up to a number, since a ramp makes steps unequal."""
+        self._work = work
         self._total = total_steps
         self._unit = unit
         self._amount = 0
@@ -64,7 +69,8 @@ class ProgressDisplay:
             self._history.clear()  # The first step pays for setting up, and misleads.
         self._history.append((now, step, self._amount))
         seconds = max(now - then, 1e-9)
-        left = timedelta(seconds=round((self._total - step) * seconds / (step - step_then)))
+        before, done, in_all = map(self._work, (step_then, step, self._total))
+        left = timedelta(seconds=round((in_all - done) * seconds / (done - before)))
         speed = (self._amount - amount_then) / seconds
         text = (
             f"step {step}/{self._total}  loss {'-' if math.isnan(loss) else f'{loss:.4g}'}  "

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     COMBINE = 9
     NOISE = 10
     ARRANGE = 11
+    MIX = 12
 
 
 def _mix(value: Any) -> Any:
@@ -46,7 +47,7 @@ def key(*parts: int, after: int = 0) -> int:
     return state
 
 
-def keys(base: int, counters: NDArray[Any]) -> Keys:
+def keys(base: int | Keys, counters: NDArray[Any]) -> Keys:
     """A 64-bit key for each counter; different counters never share one."""
     mixed: Keys = _mix(counters.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(base))
     return mixed

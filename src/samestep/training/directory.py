@@ -16,8 +16,9 @@ from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
 from samestep.checkpoint.structure import tied_differences
 from samestep.checkpoint.tree import copied
 from samestep.checkpoint.weights import bullet_list
+from samestep.data.changes import plan_changes
 from samestep.data.feed import Feed
-from samestep.data.plan import StepSamples, comparable, digest, membership
+from samestep.data.plan import StepSamples, digest, membership
 from samestep.devices import accelerator
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
@@ -252,8 +253,8 @@ class RunDirectory:
         return digest(StepSamples(self._plan, step).indices)
 
     def _plan_differences(self, manifest: Mapping[str, Any]) -> list[str]:
-        step, saved = manifest["step"], comparable(manifest["plan"], self._plan)
-        if found := arguments.differences(saved, membership(self._plan), "the plan's "):
+        step = manifest["step"]
+        if found := plan_changes(manifest["plan"], self._plan, step, "the plan's "):
             return [
                 f"{line} (digests; another tokenizer or truncation?)" if "lengths" in line else line
                 for line in found
