@@ -61,6 +61,7 @@ STRATEGY = (
     "*, batch_size=None, batch_tokens=None, count=None, loss=None, lengths=None, "
     "micro_batch=None, micro_tokens=None, tail=None, shuffle=None, seed=None, "
     "sampling_weights=None, "
+    "epoch_size=None, mix=None, "
     "norm_group=None, on_nonfinite='raise', audit=True, accept=(), noise='sample', "
     "start_method=None, timeout=None, process_group_backend=None, **refused"
 )
@@ -70,7 +71,8 @@ SUBMODULES = {
     "transformers": {
         "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, loss=None, "
         "count=None, micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, "
-        "tail=None, shuffle=None, seed=None, sampling_weights=None, norm_group=None, "
+        "tail=None, shuffle=None, seed=None, sampling_weights=None, "
+        "epoch_size=None, mix=None, norm_group=None, "
         "on_nonfinite='raise', audit=True, accept=(), noise='sample', **trainer_keywords"
     },
     "sentence_transformers": {"SameStepSentenceTransformerTrainer": None},

@@ -148,6 +148,13 @@ def test_a_change_is_let_through_only_if_the_steps_taken_stay(options, data):
             assert not changes
 
 
+def test_other_data_is_named_though_the_old_ramp_does_not_suit_it():
+    old = Plan(20, batch_size={1: 2, 9: 20}, epochs=3, tail="drop")
+    new = Plan(10, batch_size=2, epochs=3, tail="drop")
+    changes = plan_changes(membership(spec_of(old)), spec_of(new), 3, "")
+    assert changes == ["size was 20, now 10"]
+
+
 def test_plans_without_a_ramp_or_a_mix_keep_their_membership():
     stored = {"size": 9, "batch_size": 4, "batch_tokens": None, "lengths": None, "tail": "flush"}
     stored |= {"shuffle": True, "seed": 0, "sampling_weights": None, "norm_group": None}

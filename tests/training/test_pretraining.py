@@ -65,6 +65,14 @@ def test_a_resume_on_other_layouts_matches_the_whole_batch_loop(ranks, tmp_path,
         assert logged == (expected if "mix" in PLANS[kind] else {})
 
 
+def test_bitwise_mode_keeps_its_bits_through_a_resume(ranks, tmp_path):
+    plan, options = ss.Plan(**PLANS["tokens"]), {"bitwise": True, "micro_tokens": 24}
+    [(expected, _)] = ranks(1, tagging.train, DATA, plan, **options)
+    ranks(3, tagging.train, DATA, plan, directory=tmp_path, stop_after=5, **options)
+    weights, _ = ranks(2, tagging.train, DATA, plan, directory=tmp_path, **options)[0]
+    assert_close(weights, expected, tolerance=0)
+
+
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [

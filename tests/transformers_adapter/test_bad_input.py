@@ -26,7 +26,7 @@ DATA = sentences(30)
 
 class Weighted(SameStepTrainer):
     def _get_train_sampler(self, dataset=None):
-        return WeightedRandomSampler([1.0] * 30, 30)
+        return WeightedRandomSampler([1.0] * 30, 30, replacement=False)
 
 
 class OwnBatches(SameStepTrainer):

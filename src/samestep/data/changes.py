@@ -23,28 +23,26 @@ def plan_changes(
     groups = old.get("norm_group"), plan.norm_group
     if all(group is None or group >= plan.most_rows for group in groups):
         old.pop("norm_group", None)  # A group that holds any step is as good as none.
-    lines = []
+    lines, later = [], []
     for name, value in new.items():
         for line in arguments.differences(_readable(old), _readable({name: value}), subject):
-            if name not in _STAGED or None in (old[name], value):
+            pair = old[name], value
+            if name not in _STAGED or None in pair or dict not in map(type, pair):
                 lines.append(line)
-            elif effect := _effect(name, old[name], value, plan, done):
-                lines.append(line + (effect if dict in (type(old[name]), type(value)) else ""))
-    return lines
-
-
-def _effect(name: str, old: Any, new: Any, plan: PlanSpec, done: int | None) -> str | None:
-    first = Staged(_stages(old)).first_difference(Staged(_stages(new)))
-    assert first is not None
-    if done is None or first <= done:
-        return f", which differs at step {first}"
-    if (
-        name != "mix"
-        and done
-        and plan.dropping(Ramp(_stages(old)), done) != plan.dropping(plan.ramp, done)
-    ):
-        return f', which changes what `tail="drop"` leaves out of the epoch of step {done}'
-    return None
+                continue
+            stages = _stages(old[name])
+            first = Staged(stages).first_difference(Staged(_stages(value))) or 1
+            if done is None or first <= done:
+                lines.append(f"{line}, which differs at step {first}")
+            elif name != "mix":
+                later.append((line, Ramp(stages)))
+    if lines or not done:
+        return lines  # The old ramp may not even suit the new data.
+    return [
+        f'{line}, which changes what `tail="drop"` leaves out of the epoch of step {done}'
+        for line, ramp in later
+        if plan.dropping(ramp, done) != plan.dropping(plan.ramp, done)
+    ]
 
 
 def _stages(stored: Any) -> dict[int, Any]:

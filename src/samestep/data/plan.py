@@ -217,6 +217,13 @@ class PlanSpec:
         return None
 
     @property
+    def epoch_holds(self) -> int:
+        """In the budget's unit. Of the tokens that weighted draws hold, it is an estimate."""
+        if self.batch_tokens is None or self.lengths is None:
+            return self.epoch_size
+        return int(self.lengths.sum()) * self.epoch_size // self.size
+
+    @property
     def most_rows(self) -> int:
         """No step holds more samples."""
         if self.batch_size is not None:
@@ -242,17 +249,19 @@ class PlanSpec:
         return weights.astype(np.float64)
 
     def _require_budget(self) -> None:
-        if self.batch_size is not None:
-            self._require_full_step(self.epoch_size, "batch_size", self.batch_size)
-            return
-        if self.lengths is None:
+        name = "batch_size" if self.batch_size else "batch_tokens"
+        if self.batch_tokens:
+            if self.lengths is None:
+                raise InputError(
+                    "`batch_tokens` needs each sample's length. "
+                    "Pass `lengths=[len(sample) for sample in dataset]`."
+                )
+            arguments.require_fit(self.lengths, name, min(self.ramp.values))
+        if self.tail == "drop" and (held := self.epoch_holds) < (budget := self.ramp.largest):
             raise InputError(
-                "`batch_tokens` needs each sample's length. "
-                "Pass `lengths=[len(sample) for sample in dataset]`."
+                f'An epoch holds {held:,}, less than `{name}={budget}`, so `tail="drop"` '
+                f'would drop all of it. Lower `{name}`, or use `tail="flush"` or `"carry"`.'
             )
-        arguments.require_fit(self.lengths, "batch_tokens", min(self.ramp.values))
-        held = int(self.lengths.sum()) * self.epoch_size // self.size
-        self._require_full_step(held, "batch_tokens", self.ramp.largest)
 
     def _make_schedule(self, ramp: Ramp) -> Schedule:
         lengths = self.lengths if self.batch_tokens else None
@@ -265,13 +274,6 @@ class PlanSpec:
         if lengths is None:
             return SampleSchedule(order, ramp, self.tail, self.epochs)
         return TokenSchedule(order, lengths, ramp, self.tail, self.epochs)
-
-    def _require_full_step(self, available: int, name: str, budget: int) -> None:
-        if self.tail == "drop" and available < budget:
-            raise InputError(
-                f'An epoch holds {available:,}, less than `{name}={budget}`, so `tail="drop"` '
-                f'would drop all of it. Lower `{name}`, or use `tail="flush"` or `"carry"`.'
-            )
 
 
 class StepSamples:

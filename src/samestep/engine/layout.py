@@ -130,8 +130,8 @@ def _require_whole_groups(plan: PlanSpec, rows: int, layout: Layout, modules: Mo
             f"DataParallel would split each group of {group} over its devices. Start one process "
             "for each device."
         )
-    if plan.tail != "carry":
-        rows = min(rows, plan.size)
+    if plan.tail != "carry" and plan.mix is None:
+        rows = min(rows, plan.epoch_size)
     # A packed group that is too long goes alone, as a sample does.
     tokens = None if layout.packing else layout.micro_tokens
     longest = 1 if plan.lengths is None else int(plan.lengths.max())

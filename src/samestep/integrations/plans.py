@@ -54,11 +54,12 @@ def source_sizes(dataset: Any) -> list[int]:
 
 
 def require_same_plan(
-    saved: Mapping[str, Any], current: Mapping[str, Any], plan: PlanSpec, done: int | None = None
+    saved: Mapping[str, Any], current: Mapping[str, Any], plan: PlanSpec, done: int | None
 ) -> None:
     """Refuse to continue a checkpoint whose steps held other samples. Every rank must call.
 
-    `saved` is all that the adapter added to it. With `done`, the plan's later steps may differ.
+    `saved` is all that the adapter added to it. The plan's steps after `done` may differ; with
+    None, none may.
     """
     if saved["format"] > FORMAT:
         problem = f"The checkpoint has samestep's format {saved['format']}, newer than {FORMAT}."

@@ -75,7 +75,9 @@ class Checkpoints:
                 problem = f"The checkpoint was saved after an error {_MIDWAY}."
                 fix = "Resume from an earlier one, or load only its weights."
                 raise raised_on_all_ranks(CheckpointError(f"{problem} {fix}"))
-            require_same_plan(saved, steps.identity, steps.feed.plan)
+            # Where a fraction of each epoch is taken, later sizes decide which steps those are.
+            done = None if 0 < trainer.limit_train_batches < 1 else steps.sampler.last_number()
+            require_same_plan(saved, steps.identity, steps.feed.plan, done)
             steps.feed.resume(saved)
             self._training.resumed = saved.get("epoch", self._training.resumed)
         elif trainer.global_step:

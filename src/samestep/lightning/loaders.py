@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
 from samestep.arguments import Integers, Limit, sample_lengths
 from samestep.data.plan import Plan, PlanSpec, spec_of
+from samestep.data.ramp import Ramp
 from samestep.data.source import Request, Source, dataset_size
 from samestep.engine.layout import Limits
 from samestep.errors import InputError
-from samestep.integrations.plans import is_shuffled
+from samestep.integrations.plans import is_shuffled, source_sizes, weighted_draws
 
 Notify = Callable[[str], None]
 
@@ -25,8 +26,8 @@ _BATCHES_MEASURED = 1000
 class Options:
     """The strategy's arguments. None leaves the choice to the loader."""
 
-    batch_size: int | None
-    batch_tokens: int | None
+    batch_size: Ramp | None
+    batch_tokens: Ramp | None
     lengths: Any
     micro_batch: Limit
     micro_tokens: Limit
@@ -34,6 +35,8 @@ class Options:
     shuffle: bool | None
     seed: int | None
     sampling_weights: Any
+    epoch_size: int | None
+    mix: Any
     norm_group: int | None
     packed: bool
 
@@ -44,13 +47,17 @@ class Options:
 
     @property
     def step_samples(self) -> int:
-        """The samples in a step; with a token budget, in a step of average lengths."""
+        """The samples in the largest step; with a token budget, in one of average lengths."""
         if self.batch_size is not None:
-            return self.batch_size
+            return self.batch_size.largest
         if self.lengths is None or self.batch_tokens is None:
             raise InputError("`batch_tokens` needs each training sample's length. Pass `lengths`.")
         lengths = sample_lengths(self.lengths, len(self.lengths))
-        return max(1, self.batch_tokens * len(lengths) // max(1, int(lengths.sum())))
+        return max(1, self.batch_tokens.largest * len(lengths) // max(1, int(lengths.sum())))
+
+    @property
+    def has_even_epochs(self) -> bool:
+        return self.batch_size is not None and self.batch_size.is_constant and self.tail != "carry"
 
 
 class LoaderSource(Source):
@@ -108,25 +115,24 @@ def has_own_batches(loader: Any) -> bool:
 def make_plan(loader: Any, size: int, options: Options, epochs: int, notify: Notify) -> PlanSpec:
     """The plan that the options and the loader describe. `epochs` is -1 for no limit."""
     found = _wishes(loader, size, options, notify)
-    for name in ("tail", "shuffle", "sampling_weights"):
+    for name in ("tail", "shuffle", "sampling_weights", "epoch_size", "mix"):
         if getattr(options, name) is not None:
             found[name] = getattr(options, name)
     # Only a carried last step depends on where the plan ends. The Trainer does the stopping.
-    carries = found.get("tail") == "carry"
+    carries = found.get("tail") == "carry" and options.mix is None
     found |= {"epochs": max(1, epochs)} if carries and epochs >= 0 else {"steps": _ENDLESS}
     plan = spec_of(
         Plan(
-            size,
-            batch_size=options.batch_size,
-            batch_tokens=options.batch_tokens,
+            size if options.mix is None else source_sizes(loader.dataset),
+            batch_size=options.batch_size.plain if options.batch_size else None,
+            batch_tokens=options.batch_tokens.plain if options.batch_tokens else None,
             lengths=options.lengths,
             seed=options.run_seed,
             norm_group=options.norm_group,
             **found,
         )
     )
-    held = plan.lengths.sum() if plan.batch_tokens and plan.lengths is not None else size
-    if carries and held < (plan.batch_tokens or plan.batch_size or 0):
+    if carries and plan.epoch_holds < plan.ramp.largest:
         raise InputError(
             'An epoch holds less than one step, so with `tail="carry"` some of Lightning\'s epochs '
             'would have no step. Use a smaller batch, or `tail="flush"`.'
@@ -155,13 +161,12 @@ def _wishes(loader: Any, size: int, options: Options, notify: Notify) -> dict[st
         )
     if (shuffles := is_shuffled(batches, size)) is not None:
         return wishes | {"shuffle": shuffles}
-    weighted = type(sampler) is WeightedRandomSampler and sampler.replacement
-    if weighted and len(sampler) == size and options.sampling_weights is None:
-        return wishes | {"sampling_weights": sampler.weights}
+    if (draws := weighted_draws(batches)) and options.sampling_weights is None:
+        return wishes | draws
     raise InputError(
         f"The training loader's sampler, a {type(sampler).__name__}, would be dropped, since the "
         "plan chooses each step's samples. Remove it, and use `shuffle`, `sampling_weights` (with "
-        "replacement, one draw for each sample an epoch) or a `Subset` of the dataset."
+        "replacement), `mix` or a `Subset` of the dataset."
     )
 
 

@@ -224,7 +224,7 @@ class StepLoader(StandIn):
         if has_own_batches(loader):
             notify(
                 f"The training loader's {type(loader.batch_sampler).__name__} is replaced: steps "
-                f"follow `batch_tokens={plan.batch_tokens}` and `shuffle={plan.shuffle}` over "
+                f"follow `batch_tokens={plan.ramp.plain}` and `shuffle={plan.shuffle}` over "
                 f"the whole dataset, with `micro_tokens={agreed.micro_tokens}` and "
                 f"`micro_batch={agreed.micro_batch}`."
             )

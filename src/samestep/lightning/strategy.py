@@ -13,6 +13,7 @@ from torch import Tensor
 from samestep import arguments
 from samestep.arguments import Limit, optional_whole_number
 from samestep.data.history import History, checked_noise
+from samestep.data.ramp import Ramp
 from samestep.distributed.signals import stop_requests
 from samestep.errors import InputError, raised_on_all_ranks, warn
 from samestep.integrations.counts import Count, require_count
@@ -34,7 +35,7 @@ from samestep.lightning.refusals import (
 )
 from samestep.lightning.resume import EarlyStops, keep_best_scores
 from samestep.lightning.signals import Signals, end
-from samestep.lightning.steps import StepLoader
+from samestep.lightning.steps import LightningStepInput, StepLoader
 from samestep.lightning.supplied import supply_steps
 from samestep.lightning.validation import Evaluations
 from samestep.losses.terms import Loss, require_loss
@@ -46,7 +47,7 @@ class SameStep(Ranks):
 
     Args:
         batch_size: Samples in a step, over all devices. Give this or `batch_tokens`.
-        batch_tokens: The most real tokens in a step; needs `lengths`.
+        batch_tokens: The most real tokens in a step; needs `lengths`. Either may be a ramp.
         count: `count(batch)` is what the mean loss divides by; by default, the samples.
         loss: What `step.update` takes, a `Joint` too. It takes the place of `training_step`, and
             of a validation or test step that the module lacks.
@@ -59,6 +60,8 @@ class SameStep(Ranks):
         shuffle: As in `Plan`. By default the loader's.
         seed: As in `Plan`. By default that of `seed_everything`, or 0.
         sampling_weights: As in `Plan`. By default those of the loader's WeightedRandomSampler.
+        epoch_size: As in `Plan`. By default that sampler's `num_samples`.
+        mix: As in `Plan`: the weights of the parts of the loader's ConcatDataset.
         norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
@@ -77,8 +80,8 @@ class SameStep(Ranks):
     def __init__(
         self,
         *,
-        batch_size: int | None = None,
-        batch_tokens: int | None = None,
+        batch_size: int | Mapping[int, int] | None = None,
+        batch_tokens: int | Mapping[int, int] | None = None,
         count: Count | None = None,
         loss: Loss | None = None,
         lengths: Any = None,
@@ -89,6 +92,8 @@ class SameStep(Ranks):
         shuffle: bool | None = None,
         seed: int | None = None,
         sampling_weights: Any = None,
+        epoch_size: int | None = None,
+        mix: Any = None,
         norm_group: int | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         audit: bool = True,
@@ -113,8 +118,8 @@ class SameStep(Ranks):
         }
         super().__init__(**{name: value for name, value in launching.items() if value is not None})
         self._options = Options(
-            optional_whole_number("batch_size", batch_size),
-            optional_whole_number("batch_tokens", batch_tokens),
+            None if batch_size is None else Ramp.of("batch_size", batch_size),
+            None if batch_tokens is None else Ramp.of("batch_tokens", batch_tokens),
             lengths,
             arguments.limit("micro_batch", micro_batch),
             arguments.limit("micro_tokens", micro_tokens),
@@ -122,6 +127,8 @@ class SameStep(Ranks):
             shuffle,
             None if seed is None else arguments.whole_number("seed", seed, least=None),
             sampling_weights,
+            optional_whole_number("epoch_size", epoch_size),
+            mix,
             optional_whole_number("norm_group", norm_group),
             bool(packed),
         )
@@ -188,7 +195,7 @@ class SameStep(Ranks):
             compat.wrap_before_transfer(self.lightning_module, self._keyed, self._undo)
             compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
             count_validation_in_steps(trainer)
-            if self._options.batch_tokens or self._options.tail == "carry":
+            if not self._options.has_even_epochs:
                 compat.correct_step_estimate(trainer, exact_steps)
 
     def _run_fit(self, run: Any) -> None:
@@ -297,13 +304,24 @@ class SameStep(Ranks):
         assert step is not None
         is_manual = isinstance(self._training, Manual)
         refuse_other_optimization(trainer, is_manual=is_manual)
+        done = trainer.global_step
         step.begin(args[0])
         output = self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
         refuse_other_optimization(trainer, is_manual=is_manual)
         self._checkpoints.after_training_step()
+        self._log_sources(step, done)
         if is_manual:
             compat.set_manual_steps(trainer, trainer.global_step + 1)
         return output
+
+    def _log_sources(self, step: LightningStepInput, done: int) -> None:
+        """Straight to the loggers, since `self.log` would round a count to float32."""
+        trainer, plan = self._trainer, step.feed.plan
+        every = trainer.log_every_n_steps
+        is_due = (every and (done + 1) % every == 0) or done + 1 == trainer.max_steps
+        if plan.mix is not None and is_due:
+            for logger in trainer.loggers:
+                logger.log_metrics(plan.seen.row(step.number), step=done)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         assert self._training is not None

@@ -12,6 +12,7 @@ from samestep.data.arranged import Arrangement, Dealer, Distinct, Paired
 from samestep.data.layout import Layout
 from samestep.data.order import Order
 from samestep.data.plan import Plan, spec_of
+from samestep.data.ramp import Ramp
 from samestep.errors import InputError, warn
 from samestep.sentence_transformers import columns, compat, kinds
 
@@ -86,7 +87,11 @@ def evaluation_groups(
 ) -> list[Integers]:
     """Steps like those of a first epoch, since a coupled loss depends on a step's size and mix."""
     size, args = len(dataset), trainer.args
-    budget = {name: keywords[name] for name in ("batch_size", "batch_tokens") if name in keywords}
+    budget: dict[str, Any] = {
+        name: Ramp.of(name, keywords[name]).largest
+        for name in ("batch_size", "batch_tokens")
+        if name in keywords
+    }
     if not budget:
         raise InputError(
             "This loss couples the samples of a step, so its value depends on their number. Pass "

@@ -6,12 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from samestep.data.ramp import Ramp
 from samestep.transformers import compat
 
 
-def _size(keywords: Mapping[str, Any]) -> dict[str, int]:
+def _size(keywords: Mapping[str, Any]) -> dict[str, int | str]:
+    """A ramp comes as text, which every tracker takes."""
     given = (name for name in ("batch_size", "batch_tokens") if name in keywords)
-    return {f"train_{name}": int(keywords[name]) for name in given}
+    sizes = {f"train_{name}": Ramp.of(name, keywords[name]).plain for name in given}
+    return {name: size if isinstance(size, int) else str(size) for name, size in sizes.items()}
 
 
 def showing_step_size(args: Any, keywords: Mapping[str, Any]) -> Any:
@@ -20,7 +23,7 @@ def showing_step_size(args: Any, keywords: Mapping[str, Any]) -> Any:
     return compat.replaced(args, "to_dict", partial(_with, args, sizes))
 
 
-def _with(args: Any, more: dict[str, int]) -> dict[str, Any]:
+def _with(args: Any, more: dict[str, int | str]) -> dict[str, Any]:
     return {**type(args).to_dict(args), **more}
 
 

@@ -89,7 +89,7 @@ class Checkpoints(TrainerCallback):
         done = state.global_step
         if (path := Path(folder, _PLAN_FILE)).exists():
             saved = json.loads(path.read_text())
-            require_same_plan(saved, membership(plan), plan)
+            require_same_plan(saved, membership(plan), plan, done)
             require_no_gap(plan, done, int(state.epoch) if state.epoch % 1 == 0 else None)
             self._stepper.feed.resume(saved)
             self._stepper.unlogged = saved["unlogged_losses"]

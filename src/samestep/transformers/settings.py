@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from transformers import (
@@ -20,7 +20,7 @@ from samestep.distributed.communicator import Communicator, current_communicator
 from samestep.distributed.joining import is_main
 from samestep.engine.layout import Limits
 from samestep.errors import InputError, warn
-from samestep.integrations.plans import is_shuffled
+from samestep.integrations.plans import is_shuffled, weighted_draws
 from samestep.transformers import compat
 
 _REPLACED_METHODS = {
@@ -151,10 +151,16 @@ def micro_limits(loader: Any, given: Limits, lengths: Integers | None) -> Limits
     return given
 
 
-def make_plan(args: Any, loader: Any, keywords: Mapping[str, Any]) -> Plan:
-    """The plan of the given keywords; what they leave open is taken from Trainer's settings."""
-    batching, size = batching_of(loader), len(loader.dataset)
-    shuffles = is_shuffled(batching, size)
+def make_plan(
+    args: Any, loader: Any, keywords: Mapping[str, Any], sizes: Callable[[Any], list[int]]
+) -> Plan:
+    """The plan of the given keywords; what they leave open is taken from Trainer's settings.
+
+    `sizes` gives those of a mixture's sources.
+    """
+    batching = batching_of(loader)
+    draws = None if "sampling_weights" in keywords else weighted_draws(batching)
+    shuffles = True if draws else is_shuffled(batching, len(loader.dataset))
     if shuffles is None:
         raise InputError(
             f"The training loader's {sampler_name(batching)} would be dropped, because the plan "
@@ -171,6 +177,7 @@ def make_plan(args: Any, loader: Any, keywords: Mapping[str, Any]) -> Plan:
         "shuffle": shuffles,
         "tail": "drop" if batching.drop_last else "flush",
         "seed": args.seed if args.data_seed is None else args.data_seed,
+        **(draws or {}),
         **keywords,
     }
     conflicts = {
@@ -186,10 +193,16 @@ def make_plan(args: Any, loader: Any, keywords: Mapping[str, Any]) -> Plan:
     for setting, conflicts_with_keywords in conflicts.items():
         if conflicts_with_keywords:
             raise InputError(f"The trainer's keywords contradict {setting}. Remove one of the two.")
+    size = sizes(loader.dataset) if "mix" in options else len(loader.dataset)
     if "epochs" in options or "steps" in options:
         return Plan(size, **options)
     if args.max_steps > 0:
         return Plan(size, steps=args.max_steps, **options)
+    if "mix" in options:
+        raise InputError(
+            "The sources of a `mix` make passes at rates of their own, so `num_train_epochs` "
+            "cannot say how long the run is. Set `max_steps`."
+        )
     whole, fraction = divmod(args.num_train_epochs, 1)
     plan = Plan(size, epochs=math.ceil(args.num_train_epochs), **options)
     if not fraction:

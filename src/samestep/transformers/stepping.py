@@ -135,6 +135,10 @@ class Stepper(TrainerCallback):
     def is_clipped(self) -> bool:
         return self._engine.is_clipped
 
+    def sources_seen(self, done: int) -> dict[str, float]:
+        plan = self.feed.plan
+        return plan.seen.row(min(done, plan.steps))  # A checkpoint may be past the plan's end.
+
     def batches(self, number: int) -> list[Any]:
         """This rank's micro-batches of the open step, on the host."""
         calls = self.feed.step(number).calls
@@ -145,7 +149,7 @@ def _epochs_after(plan: PlanSpec, step: StepSamples) -> float:
     """How many epochs are done after a step: by steps, or by samples where steps straddle."""
     if plan.tail == "carry":
         last = step.spans[-1]
-        return last.epoch + (last.start + len(last.indices)) / plan.size
+        return last.epoch + (last.start + len(last.indices)) / plan.epoch_size
     first, stop = map(plan.schedule.steps_before, (step.epoch - 1, step.epoch))
     return step.epoch - 1 + (step.number - first) / (stop - first)
 

@@ -1,6 +1,6 @@
 """`SameStepTrainer`: one turn of Trainer's loop is one whole step of the plan."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,15 +16,17 @@ from samestep.data.feed import Feed
 from samestep.data.groups import group_sizes
 from samestep.data.history import History, checked_noise
 from samestep.data.pack import pack
-from samestep.data.plan import Plan, StepSamples, digest, membership, spec_of
+from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Workers
+from samestep.data.ramp import Ramp
 from samestep.data.source import Source
 from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
 from samestep.engine.layout import Limits, make_feed
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
+from samestep.integrations.plans import source_sizes
 from samestep.integrations.steps import adapter_settings
 from samestep.losses.terms import Loss, require_loss
 from samestep.modules.wrappers import Modules
@@ -45,7 +47,8 @@ class SameStepTrainer(Trainer):
     follow the `TrainingArguments`. Put it first among the bases to mix it into another trainer.
 
     Args:
-        batch_size: Samples in a step, over all processes. Give this or `batch_tokens`.
+        batch_size: Samples in a step, over all processes. Give this or `batch_tokens`. Either may
+            be a ramp.
         loss: What `step.update` takes, in the place of `compute_loss`: a function of a batch that
             returns terms, or a `Joint`.
         count: A function of a batch: what the mean loss divides by. By default the labels that
@@ -57,6 +60,7 @@ class SameStepTrainer(Trainer):
         packed: Whether samples are packed with no padding, by `samestep.pack` unless there is a
             `data_collator`. Then `micro_tokens` counts real tokens. It needs `lengths`.
         lengths: Each training sample's length, for a cut that avoids padding.
+        mix: The weights of the parts of the training data, which is a ConcatDataset.
         norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
@@ -72,8 +76,8 @@ class SameStepTrainer(Trainer):
     def __init__(
         self,
         *trainer_arguments: Any,
-        batch_size: int | None = None,
-        batch_tokens: int | None = None,
+        batch_size: int | Mapping[int, int] | None = None,
+        batch_tokens: int | Mapping[int, int] | None = None,
         loss: Loss | None = None,
         count: Count | None = None,
         micro_batch: Limit = None,
@@ -86,6 +90,8 @@ class SameStepTrainer(Trainer):
         shuffle: bool | None = None,
         seed: int | None = None,
         sampling_weights: Any = None,
+        epoch_size: int | None = None,
+        mix: Any = None,
         norm_group: int | None = None,
         on_nonfinite: Literal["raise", "skip"] = "raise",
         audit: bool = True,
@@ -108,6 +114,8 @@ class SameStepTrainer(Trainer):
             "shuffle": shuffle,
             "seed": seed,
             "sampling_weights": sampling_weights,
+            "epoch_size": epoch_size,
+            "mix": mix,
             "norm_group": norm_group,
         }
         self._plan_keywords = {name: value for name, value in given.items() if value is not None}
@@ -165,21 +173,27 @@ class SameStepTrainer(Trainer):
         self._stepper = Stepper(feed, settings.joined_communicator(args), self._settings)
         self._checkpoints = Checkpoints(self, self._stepper)
         self.callback_handler.callbacks[:0] = [self._stepper, self._checkpoints]
-        plan, last = feed.plan, StepSamples(feed.plan, feed.plan.steps)
-        batch_size = self.get_total_train_batch_size(args)
-        # Only a bound: with token budgets or a carried tail, epochs differ in their steps.
-        per_epoch = max(map(self._steps_in, range(last.epoch)))
-        samples = min(batch_size * plan.steps, plan.size * (last.epoch + (plan.tail == "carry")))
-        return last.epoch, per_epoch, plan.size, samples, batch_size, per_epoch, plan.steps
+        plan, batch_size = feed.plan, self.get_total_train_batch_size(args)
+        epochs = 1
+        while plan.schedule.steps_before(epochs) < plan.steps:
+            epochs += 1
+        # Only a bound: with token budgets, ramps or a carried tail, epochs differ in their steps.
+        per_epoch = max(map(self._steps_in, range(epochs)))
+        if plan.batch_tokens:
+            most = plan.epoch_size * (epochs + (plan.tail == "carry"))
+            samples = min(batch_size * plan.steps, most)
+        else:
+            samples = plan.seen.samples(plan.steps)
+        return epochs, per_epoch, plan.size, samples, batch_size, per_epoch, plan.steps
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        """The samples in a step; with a token budget, on average over the first epoch."""
-        if "batch_tokens" not in self._plan_keywords:
-            return int(
-                self._plan_keywords.get("batch_size") or super().get_total_train_batch_size(args)
-            )
-        plan = spec_of(self.plan)
-        return round(plan.size / plan.schedule.steps_before(1))
+        """The samples in the largest step; with a token budget, the first epoch's average."""
+        if "batch_tokens" in self._plan_keywords:
+            plan = spec_of(self.plan)
+            return round(plan.epoch_size / plan.schedule.steps_before(1))
+        if "batch_size" in self._plan_keywords:
+            return Ramp.of("batch_size", self._plan_keywords["batch_size"]).largest
+        return int(super().get_total_train_batch_size(args))
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """One empty batch stands for the coming step, whose samples `_whole_step` loads."""
@@ -225,10 +239,12 @@ class SameStepTrainer(Trainer):
             elif "loss" in logs and "learning_rate" in logs:
                 logs["loss"] = mean_of(stepper.unlogged)
                 logs |= {name: mean_of(each) for name, each in stepper.unlogged_terms.items()}
+                logs |= stepper.sources_seen(self.state.global_step)
                 stepper.unlogged.clear()
                 stepper.unlogged_terms.clear()
             elif "train_loss" in logs and "train_runtime" in logs:
                 logs["train_loss"] = mean_of(stepper.losses)
+                logs |= stepper.sources_seen(self.state.global_step)
         super().log(logs, start_time)
 
     def evaluation_loop(
@@ -275,7 +291,10 @@ class SameStepTrainer(Trainer):
         keywords = self._plan_keywords
         if "lengths" not in keywords and (found := self._lengths_of(loader.dataset)) is not None:
             keywords = {**keywords, "lengths": found}
-        return settings.make_plan(self.args, loader, keywords)
+        return settings.make_plan(self.args, loader, keywords, self._source_sizes)
+
+    def _source_sizes(self, dataset: Any) -> list[int]:
+        return source_sizes(dataset)
 
     def _lengths_of(self, dataset: Any) -> Any:
         return None

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute
 from datasets import Dataset
 from torch import nn
+from torch.utils.data import ConcatDataset
 from trl.trainer.dpo_trainer import DPOTrainer
 from trl.trainer.sft_trainer import SFTTrainer
 
@@ -17,6 +18,7 @@ from samestep.errors import InputError
 from samestep.transformers.settings import without_accumulation
 from samestep.transformers.trainer import SameStepTrainer
 from samestep.trl import compat
+from samestep.trl.sources import Sources
 
 _METRICS_FILE = "samestep_trl.json"
 _ROWS_AT_ONCE = 10_000
@@ -38,14 +40,41 @@ class TRLMixin(SameStepTrainer):
                 f"{type(self).__name__} trains TRL's own loss, so it takes no `loss`. Override "
                 "`compute_loss`, or use SameStepTrainer."
             )
-        keywords = {name: without_accumulation(value) for name, value in keywords.items()}
-        super().__init__(*map(without_accumulation, arguments), **keywords)
+        self._sources: Sources | None = None
+        is_mixed = keywords.get("mix") is not None
+
+        def for_trl(name: str | None, value: Any) -> Any:
+            is_first = name in (None, "train_dataset") and self._sources is None
+            if is_mixed and is_first and isinstance(value, ConcatDataset):
+                self._sources = Sources(value)
+                return self._sources.joined
+            return without_accumulation(value)
+
+        positional = [for_trl(None, value) for value in arguments]
+        super().__init__(*positional, **{name: for_trl(name, v) for name, v in keywords.items()})
         compat.require_names(self, compat.OF_BOTH)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if output_dir and _internal_call and self.args.should_save:
             self._save_more(Path(output_dir))
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = super()._prepare_dataset  # type: ignore[misc]
+        if self._sources is None or dataset is not self._sources.joined:
+            return stock(dataset, *args, **kwargs)
+        return self._sources.prepared(lambda part: stock(part, *args, **kwargs))
+
+    def _source_sizes(self, dataset: Any) -> list[int]:
+        if self._sources is None:
+            return super()._source_sizes(dataset)
+        if len(dataset) != sum(self._sources.sizes):
+            raise InputError(
+                f"The training data has {len(dataset):,} rows, but its sources had "
+                f"{sum(self._sources.sizes):,}, so `mix` cannot tell them apart. Filter each "
+                "source before making the trainer."
+            )
+        return self._sources.sizes
 
     def _init_training_state(
         self, max_steps: Any, per_epoch: Any, epochs: Any, checkpoint: Any, trial: Any
