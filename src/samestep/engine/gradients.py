@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from samestep.engine.tree_sum import TreeSum
 from samestep.errors import InputError
 from samestep.modules.wrappers import Modules
 
-_NARROW = (torch.bfloat16, torch.float16)
+_CPU = torch.device("cpu")
+_NARROW = {torch.bfloat16, torch.float16}
+_DTYPE, _KIND = attrgetter("dtype"), attrgetter("device", "dtype")
 
 
 class Gradients:
@@ -36,10 +39,12 @@ class Gradients:
     ) -> None:
         self._comm = comm
         self._parameters = parameters
-        self._holders = [_stand_in(p) if is_cut and p.dtype in _NARROW else p for p in parameters]
-        self._widened = [
-            (p, h) for p, h in zip(parameters, self._holders, strict=True) if h is not p
-        ]
+        self._holders, self._widened = parameters, []
+        if is_cut and not _NARROW.isdisjoint(map(_DTYPE, parameters)):
+            self._holders = [_stand_in(p) if p.dtype in _NARROW else p for p in parameters]
+            self._widened = [
+                (p, h) for p, h in zip(parameters, self._holders, strict=True) if h is not p
+            ]
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._has_any = False
         self.reducer = (
@@ -109,7 +114,7 @@ class Gradients:
     def finish(self, factor: float) -> None:
         """Leave the sum times `factor` in each parameter's `.grad`."""
         if factor != 1 and (gradients := local_gradients(self._holders)):
-            torch._foreach_mul_(gradients, factor)
+            _multiply(gradients, factor)
         for parameter, holder in self._widened:
             total, holder.grad = holder.grad, None
             if total is not None and total.is_sparse:
@@ -137,10 +142,18 @@ def _stand_in(parameter: Tensor) -> Tensor:
     return torch.empty((), device=parameter.device, dtype=torch.float32).expand(parameter.shape)
 
 
+def _multiply(gradients: list[Tensor], factor: float) -> None:
+    if set(map(_KIND, gradients)) == {(_CPU, torch.float32)}:
+        # torch would convert the number to this type once for each gradient.
+        torch._foreach_mul_(gradients, torch.tensor(factor, dtype=torch.float32, device=_CPU))
+    else:
+        torch._foreach_mul_(gradients, factor)
+
+
 def _norms(gradients: list[Tensor]) -> list[Tensor]:
     if not gradients:
         return []
-    if len({(gradient.device, gradient.dtype) for gradient in gradients}) > 1:
+    if len(set(map(_KIND, gradients))) > 1:
         return [norm for gradient in gradients for norm in _norms([gradient])]
     dtype = torch.promote_types(gradients[0].dtype, torch.float32)
     return [torch.stack(torch._foreach_norm(gradients, 2, dtype=dtype))]
