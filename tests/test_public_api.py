@@ -29,10 +29,12 @@ SIGNATURES = {
     "on_nonfinite='raise'",
     "Learner.updates": None,
     "Run": "plan, dataset, *, state=mappingproxy({}), micro_batch=None, micro_tokens=None, "
-    "collate=None, workers=0, prefetch_factor=None, worker_timeout=None, directory=None, "
+    "packed=False, collate=None, workers=0, prefetch_factor=None, worker_timeout=None, "
+    "directory=None, "
     "keep=None, loggers=None, bitwise=False, audit=True, accept=(), noise='sample', mesh=None, "
     "progress=True",
     "Run.audits": None,
+    "Run.limits": None,
     "Run.evaluate": "self, dataset, fn, *, micro_batch=None, micro_tokens=None, lengths=None, "
     "collate=None",
     "Run.wait_for_save": "self",
@@ -50,6 +52,7 @@ SIGNATURES = {
     "collate=None, accept=()",
     "backward": "model, micro_batches, loss, *, scaler=None, counts=None, accept=()",
     "load_weights": "model, directory, *, key=None, checkpoint=None",
+    "pack": "samples, *, boundaries=False",
     "launch": "fn, *args, processes",
     "device": "*, timeout=None",
     "is_main": "",
@@ -59,7 +62,7 @@ SIGNATURES = {
 
 STRATEGY = (
     "*, batch_size=None, batch_tokens=None, count=None, loss=None, lengths=None, "
-    "micro_batch=None, micro_tokens=None, tail=None, shuffle=None, seed=None, "
+    "micro_batch=None, micro_tokens=None, packed=False, tail=None, shuffle=None, seed=None, "
     "sampling_weights=None, "
     "epoch_size=None, mix=None, "
     "norm_group=None, on_nonfinite='raise', audit=True, accept=(), noise='sample', "
@@ -70,8 +73,8 @@ SUBMODULES = {
     "lightning.pytorch_lightning": {"SameStepStrategy": STRATEGY, "ManualStep": None},
     "transformers": {
         "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, loss=None, "
-        "count=None, micro_batch=None, micro_tokens=None, lengths=None, epochs=None, steps=None, "
-        "tail=None, shuffle=None, seed=None, sampling_weights=None, "
+        "count=None, micro_batch=None, micro_tokens=None, packed=False, lengths=None, "
+        "epochs=None, steps=None, tail=None, shuffle=None, seed=None, sampling_weights=None, "
         "epoch_size=None, mix=None, norm_group=None, "
         "on_nonfinite='raise', audit=True, accept=(), noise='sample', **trainer_keywords"
     },

@@ -27,18 +27,13 @@ def packed_cut(lengths: Integers, layout: Layout, processes: int) -> list[list[I
     assert packing is not None
     costs = [packing.row_cost(size, is_shared=False) for size in sizes]
     longest_first = np.argsort(-lengths, kind="stable").tolist()
-    arrange = _in_fixed_shapes if packing.fixed else _in_rows if packing.has_rows else _in_one_row
-    cuts = [[arrange(own, sizes, layout) for own in _dealt(longest_first, costs, processes)]]
-    if packing.has_rows and not packing.fixed:
-        # Long samples do best with a row each, among others of their length from the whole step.
-        cuts.append([[p.tolist() for p in own] for own in ragged_cut(lengths, layout, processes)])
-    cuts = [[_within_rows(own, layout.micro_batch) for own in shares] for shares in cuts]
-    best = min(cuts, key=lambda shares: max(_cost(own, sizes, layout) for own in shares))
-    return [[np.array(piece, np.int64) for piece in own] for own in best]
-
-
-def _cost(pieces: list[Places], sizes: list[int], layout: Layout) -> int:
-    return sum(layout.cost([sizes[n] for n in piece]) for piece in pieces)
+    dealt = _dealt(longest_first, costs, processes)
+    if packing.fixed or not packing.has_rows:
+        arrange = _in_fixed_shapes if packing.fixed else _in_one_row
+        shares = [arrange(own, sizes, layout) for own in dealt]
+    else:
+        shares = _cheapest_rows(dealt, lengths, layout)
+    return [_within_rows(own, layout.micro_batch) for own in shares]
 
 
 def _dealt(longest_first: Places, costs: Sequence[int], parts: int) -> list[Places]:
@@ -52,12 +47,12 @@ def _dealt(longest_first: Places, costs: Sequence[int], parts: int) -> list[Plac
     return dealt
 
 
-def _within_rows(pieces: list[Places], most: int | None) -> list[Places]:
+def _within_rows(pieces: list[Places], most: int | None) -> list[Integers]:
     """`micro_batch` counts samples."""
+    arrays = [np.array(piece, np.int64) for piece in pieces]
     if most is None:
-        return pieces
-    parts = (np.array_split(piece, -(-len(piece) // most)) for piece in pieces)
-    return [part.tolist() for own in parts for part in own]
+        return arrays
+    return [part for each in arrays for part in np.array_split(each, -(-len(each) // most))]
 
 
 def _in_one_row(own: Places, sizes: list[int], layout: Layout) -> list[Places]:
@@ -77,17 +72,39 @@ def _in_one_row(own: Places, sizes: list[int], layout: Layout) -> list[Places]:
         count += 1 + count // 16
 
 
-def _in_rows(own: Places, sizes: list[int], layout: Layout) -> list[Places]:
-    """Shorter samples share rows of one width, and those rows are cut as padded samples are."""
+def _cheapest_rows(dealt: list[Places], lengths: Integers, layout: Layout) -> list[list[Places]]:
+    sizes = lengths.tolist()
+    # The ranks' samples are much alike, so the first one's choose the width for all.
+    widths = _widths([sizes[n] for n in dealt[0]], layout)
+    tried = {width: _in_rows(dealt[0], sizes, width, layout) for width in widths}
+    width = min(tried, key=lambda width: tried[width][0])
+    shared = [tried[width], *(_in_rows(own, sizes, width, layout) for own in dealt[1:])]
+    # Long samples do best with a row each, among others of their length from the whole step.
+    apart = [
+        _priced([(piece.tolist(), len(piece), sizes[piece[0]]) for piece in own], layout)
+        for own in ragged_cut(lengths, layout, len(dealt))
+    ]
+    best = min(shared, apart, key=lambda shares: max(cost for cost, _ in shares))
+    return [pieces for _, pieces in best]
 
-    def pieces(width: int) -> list[Places]:
-        rows = _evenly_filled(own, sizes, width)
-        filled = np.array([sum(sizes[n] for n in row) for row in rows])
-        [share] = ragged_cut(filled, layout, 1)
-        return [[n for row in piece.tolist() for n in rows[row]] for piece in share]
 
-    tried = map(pieces, _widths([sizes[n] for n in own], layout))
-    return min(tried, key=lambda each: _cost(each, sizes, layout))
+def _in_rows(own: Places, sizes: list[int], width: int, layout: Layout) -> tuple[int, list[Places]]:
+    """Shorter samples share rows, and those rows are cut as padded samples are."""
+    rows = _evenly_filled(own, sizes, width)
+    filled = [sum(sizes[n] for n in row) for row in rows]
+    [share] = ragged_cut(np.array(filled), layout, 1)
+    pieces = [([n for row in p.tolist() for n in rows[row]], len(p), filled[p[0]]) for p in share]
+    return _priced(pieces, layout)
+
+
+def _priced(pieces: list[tuple[Places, int, int]], layout: Layout) -> tuple[int, list[Places]]:
+    """What pieces of these samples, rows and widths cost, and the samples alone."""
+    assert layout.packing is not None
+    cost = 0
+    for samples, rows, width in pieces:
+        calls = -(-len(samples) // (layout.micro_batch or len(samples)))
+        cost += calls * layout.call_cost + layout.packing.shape_cost((rows, width), len(samples))
+    return cost, [samples for samples, _, _ in pieces]
 
 
 def _widths(descending: list[int], layout: Layout) -> Iterator[int]:

@@ -52,7 +52,7 @@ class Packing:
         """Of a micro-batch with these samples, in this order."""
         if self.has_boundaries and not self.fixed:
             return sum(self.row_cost(length, is_shared=False) for length in lengths)
-        return self._cost(self.shape(lengths), len(lengths))
+        return self.shape_cost(self.shape(lengths), len(lengths))
 
     def shape(self, lengths: Sequence[int]) -> Shape:
         """The cheapest that holds these samples in this order."""
@@ -69,7 +69,7 @@ class Packing:
             most = min(self.widest, WIDEST_BY_LONGEST * longest)
             widths = [end for end in ends if longest < end <= most][:_WIDTHS_TRIED]
             fitting = [(len(row_edges(ends, width)), width) for width in (longest, *widths)]
-        return min(fitting, key=lambda shape: self._cost(shape, len(lengths)))
+        return min(fitting, key=lambda shape: self.shape_cost(shape, len(lengths)))
 
     def shapes(self) -> list[Shape]:
         """At most six, as dynamo gives up after eight. None, if any shape will do."""
@@ -86,7 +86,7 @@ class Packing:
         wider = sorted({math.isqrt(width * longest), longest} - {width})
         return [(rows, width) for rows in counts[:_ROW_COUNTS]] + [(1, w) for w in wider]
 
-    def _cost(self, shape: Shape, samples: int) -> int:
+    def shape_cost(self, shape: Shape, samples: int) -> int:
         rows, width = shape
         return rows * self.row_cost(width, is_shared=rows < samples)
 

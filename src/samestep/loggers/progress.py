@@ -20,10 +20,6 @@ _REPORTS_AVERAGED = 50
 _BAR_WIDTH = 20
 
 
-def say(message: str) -> None:
-    _print(f"samestep: {message}")
-
-
 def _print(line: str) -> None:
     with suppress(OSError):  # The terminal may close before the signal to stop arrives.
         print(line, file=sys.stderr, flush=True)
