@@ -17,10 +17,10 @@ from benchmarks.environment import prepare
 _NAMES = (
     "medquad ewt demo medquad-flat ewt-flat compiled auto-gpt2 auto-bert auto-resnet equal "
     "equal-short digits-tensors digits-samples joint dropout-gpt2 dropout-bert batchnorm "
-    "distilgpt2 sft dpo recompiles save scale"
+    "distilgpt2 sft dpo recompiles save scale streams"
 )
 _NEED_DATA = ["medquad", "ewt", "medquad-flat", "ewt-flat", "sft", "dpo"]
-_FINDINGS = ("recompiles", "save", "scale")
+_FINDINGS = ("recompiles", "save", "scale", "streams")
 """These race nobody, and run on one process."""
 
 
@@ -108,7 +108,7 @@ def main(
     if over:
         link.use(over)
     prepare(device)
-    from benchmarks import compiling, report, saving, scale
+    from benchmarks import compiling, report, saving, scale, streams
     from benchmarks.cases import CASES, Settings
     from benchmarks.processes import JobError
     from benchmarks.race import race
@@ -131,6 +131,7 @@ def main(
         if name in _FINDINGS:
             findings = {
                 "recompiles": compiling.measure,
+                "streams": streams.measure,
                 "save": partial(saving.measure, device=device),
                 "scale": scale.measure,
             }[name](settings)

@@ -12,12 +12,13 @@ import samestep as ss
 
 SIGNATURES = {
     "Plan": "size, *, batch_size=None, batch_tokens=None, lengths=None, epochs=None, steps=None, "
-    "tail='flush', shuffle=True, seed=0, sampling_weights=None, epoch_size=None, mix=None, "
-    "norm_group=None",
+    "tail='flush', shuffle=True, shuffle_buffer=None, seed=0, sampling_weights=None, "
+    "epoch_size=None, mix=None, norm_group=None",
     "Plan.steps": None,
     "Plan.samples": "self, number",
     "Plan.samples_seen": "self, number",
     "Plan.tokens_seen": "self, number",
+    "Stream": "records, *, shards=None, decode=None",
     "Mean": "values, *, where=None, weight=None, name=None",
     "Mean.from_sum": "total, count, *, name=None",
     "Mean.from_mean": "mean, count, *, name=None",
@@ -62,8 +63,8 @@ SIGNATURES = {
 
 STRATEGY = (
     "*, batch_size=None, batch_tokens=None, count=None, loss=None, lengths=None, "
-    "micro_batch=None, micro_tokens=None, packed=False, tail=None, shuffle=None, seed=None, "
-    "sampling_weights=None, "
+    "micro_batch=None, micro_tokens=None, packed=False, tail=None, shuffle=None, "
+    "shuffle_buffer=None, seed=None, sampling_weights=None, "
     "epoch_size=None, mix=None, "
     "norm_group=None, on_nonfinite='raise', audit=True, accept=(), noise='sample', "
     "start_method=None, timeout=None, process_group_backend=None, **refused"
@@ -74,8 +75,8 @@ SUBMODULES = {
     "transformers": {
         "SameStepTrainer": "*trainer_arguments, batch_size=None, batch_tokens=None, loss=None, "
         "count=None, micro_batch=None, micro_tokens=None, packed=False, lengths=None, "
-        "epochs=None, steps=None, tail=None, shuffle=None, seed=None, sampling_weights=None, "
-        "epoch_size=None, mix=None, norm_group=None, "
+        "epochs=None, steps=None, tail=None, shuffle=None, shuffle_buffer=None, seed=None, "
+        "sampling_weights=None, epoch_size=None, mix=None, norm_group=None, "
         "on_nonfinite='raise', audit=True, accept=(), noise='sample', **trainer_keywords"
     },
     "sentence_transformers": {"SameStepSentenceTransformerTrainer": None},

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from samestep.checkpoint.weights import load_weights
     from samestep.data.pack import pack
     from samestep.data.plan import Plan
+    from samestep.data.streams.stream import Stream
     from samestep.distributed.joining import device, is_main
     from samestep.distributed.launch.launcher import launch
     from samestep.errors import SamestepError, SamestepWarning
@@ -28,6 +29,7 @@ __all__ = [
     "SamestepError",
     "SamestepWarning",
     "Step",
+    "Stream",
     "Sum",
     "backward",
     "device",
@@ -43,6 +45,7 @@ _HOMES = {
     "checkpoint.weights": ["load_weights"],
     "data.pack": ["pack"],
     "data.plan": ["Plan"],
+    "data.streams.stream": ["Stream"],
     "distributed.joining": ["device", "is_main"],
     "distributed.launch.launcher": ["launch"],
     "errors": ["SamestepError", "SamestepWarning"],

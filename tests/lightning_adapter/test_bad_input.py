@@ -93,7 +93,7 @@ REFUSED = {
     "dataloader_iter": {"members": {"training_step": lambda self, dataloader_iter: None}},
     "SubsetRandomSampler, would be": {"train": loader(DATA, sampler=SubsetRandomSampler([1, 2]))},
     "batch sampler, a list": {"train": DataLoader(DATA, batch_sampler=[[0, 1]])},
-    "Iterable datasets": {"train": DataLoader(ChainDataset([]))},
+    "Set `max_steps`": {"train": DataLoader(ChainDataset([]))},
     "OwnLoader that forms": {"train": OwnLoader(DATA)},
     "batch_size=None": {"train": DataLoader(DATA, None)},
     "returned None": {"train": DataLoader(DATA, 2, collate_fn=lambda samples: None)},

@@ -243,7 +243,7 @@ BAD_INPUT = {
     '"lr" is a name': update_with(lambda out: {"loss": Mean(out), "lr": Mean(out)}),
     "dataset is empty": opening(data=[]),
     "has 9 samples, but the plan was made for 10": opening(data=DATA[1:]),
-    "Iterable datasets are not supported yet": opening(data=Stream()),
+    "is a stream, but the plan was made": opening(data=Stream()),
     r"pass `loader\.dataset`": opening(data=torch.utils.data.DataLoader(DATA)),
     "`micro_batch` is 0": opening(micro_batch=0),
     "`micro_batch` must be a whole number": opening(micro_batch=1.5),

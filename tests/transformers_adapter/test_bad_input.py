@@ -100,11 +100,8 @@ def test_refusals(tmp_path, args, keywords, message):
         tagging_trainer(tmp_path, DATA, args, **keywords).train()
 
 
-def test_an_iterable_dataset_is_refused(tmp_path):
+def test_an_iterable_dataset_is_refused_in_an_evaluation(tmp_path):
     trainer = tagging_trainer(tmp_path, DATA, {"max_steps": 2})
-    trainer.train_dataset = Stream()
-    with pytest.raises(InputError, match="Iterable datasets"):
-        trainer.train()
     with pytest.raises(InputError, match="Iterable datasets"):
         trainer.evaluate(Stream())
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 import click
 from click.core import ParameterSource
 
-from samestep.cli import frameworks, plan_text, scaling
+from samestep.cli import frameworks, plan_text, scaling, stream_plan
 from samestep.cli.experiment import Experiment, even_layout
 from samestep.cli.length_file import read_lengths
 from samestep.cli.typed_numbers import Typed, count, decay, positive, stage, weights
@@ -18,6 +18,7 @@ from samestep.errors import InputError
 
 _COUNT, _POSITIVE, _DECAY = Typed(count), Typed(positive), Typed(decay)
 _STAGE, _MIX = Typed(partial(stage, count)), Typed(partial(stage, weights))
+_STAGED = ("batch_size", "batch_tokens", "mix")
 _option = partial(click.option, show_default=True)
 _repeated = partial(click.option, multiple=True)
 
@@ -25,6 +26,8 @@ _repeated = partial(click.option, multiple=True)
 @click.command()
 @_repeated("--samples", type=_COUNT, help="The dataset's size; with --mix, once for each source.")
 @_repeated("--lengths", type=click.File("rb"), help="A file with each sample's length, or -.")
+@_option("--stream", is_flag=True, help="The data is a stream; with --mix, every source is.")
+@_option("--shuffle-buffer", type=_COUNT, help="The records of a stream shuffled at a time.")
 @_option("--column", help="The lengths' column in that file: a name, or a number from 1.")
 @_repeated("--batch-size", type=_STAGE, help="Samples in a step, over all processes.")
 @_repeated("--batch-tokens", type=_STAGE, help="The most real tokens in a step.")
@@ -62,6 +65,10 @@ def plan(as_json: bool, **options: Any) -> None:
     --batch-size 32 --batch-size 501:128.
     """
     try:
+        if options["stream"]:
+            found = stream_plan.answer(options, {n: _staged(n, options[n]) for n in _STAGED})
+            click.echo(json.dumps(found, indent=2) if as_json else stream_plan.render(found))
+            return
         experiment = _experiment(options)
         answer = _answer(experiment, options)
     except InputError as error:
@@ -77,9 +84,9 @@ def _experiment(options: dict[str, Any]) -> Experiment:
     if not files and options["column"] is not None:
         raise InputError("--column picks a column of a file. Give the file with --lengths.")
     sizes, lengths = _sizes(list(options["samples"]), files), list(chain(*files)) or None
-    batch_size, batch_tokens, mix = (
-        _staged(name, options[name]) for name in ("batch_size", "batch_tokens", "mix")
-    )
+    batch_size, batch_tokens, mix = (_staged(name, options[name]) for name in _STAGED)
+    if options["shuffle_buffer"]:
+        raise InputError("--shuffle-buffer shuffles a stream. Give --stream, or leave it out.")
     if len(sizes) > 1 and not mix:
         raise InputError(f"There are {len(sizes)} sources. Give their weights with --mix.")
     if options["accumulation"] and (isinstance(batch_size, dict) or (batch_size and mix)):

@@ -18,7 +18,7 @@ def plan_changes(
     So a ramp or a mix may gain, lose or change the stages that are still to come.
     """
     # These are stored only where they are used.
-    unused = {"epoch_size": None, "mix": None}
+    unused = {"epoch_size": None, "mix": None, "shuffle_buffer": None}
     old, new = unused | dict(saved), unused | membership(plan)
     groups = old.get("norm_group"), plan.norm_group
     if all(group is None or group >= plan.most_rows for group in groups):

@@ -112,6 +112,8 @@ class Feed:
         self.has_shrunk = False
         source.packing = layout.packing
         self._size = len(source.dataset)
+        self._known = plan.steps
+        """The last step whose samples are."""
         self._in_lockstep = in_lockstep
         self._cuts: dict[int, CutStep] = {}
         self._batches: dict[tuple[int, int], Any] = {}
@@ -134,11 +136,18 @@ class Feed:
         if self.tuner:
             self.tuner.resume()
 
+    def position(self, number: int) -> dict[str, Any]:
+        """What a checkpoint needs, beside the step's number, to go on after it."""
+        return {}
+
+    def begin_step(self, number: int) -> None:
+        """Every rank must call, before it asks for the step."""
+
     def step(self, number: int) -> CutStep:
         if number not in self._cuts:
             # Several small steps in a row cost far less each than one between two updates does.
             rows, ahead = 0, number
-            while rows < _ROWS_CUT_AHEAD and ahead <= self.plan.steps and ahead not in self._cuts:
+            while rows < _ROWS_CUT_AHEAD and ahead <= self._known and ahead not in self._cuts:
                 samples = StepSamples(self.plan, ahead)
                 self._cuts[ahead] = CutStep(samples, self.layout, self.rank, self._in_lockstep)
                 rows, ahead = rows + max(len(samples.indices), _ROWS_CUT_AHEAD // 16), ahead + 1
@@ -206,10 +215,16 @@ class Feed:
                     self.source, self._requests(number), self.workers, pin
                 )
                 if self.workers:
-                    self._watch = Watch(self.source.dataset, self.source.collate)
+                    self._watch = Watch(*self._loading_code())
                     self._watched = self.step(number).samples
             try:
                 self._next, batch = next(self._prefetcher)
+            except StopIteration:
+                has_given = self._next != (0, 0)
+                self.close()
+                if has_given and self.plan.is_streamed:
+                    continue  # The workers had caught up with the reading.
+                raise
             except BaseException:
                 self.close()  # The stream has moved past the request that failed.
                 raise
@@ -220,6 +235,9 @@ class Feed:
                     batch = to_device(batch, self.device)
                 self._batches[self._next] = batch
         return self._batches[wanted]
+
+    def _loading_code(self) -> tuple[Any, ...]:
+        return self.source.dataset, self.source.collate
 
     def _unwrapped(self, collated: Collated, number: int, index: int) -> Any:
         if collated.report:
@@ -304,6 +322,10 @@ class Feed:
         """Drop all that was cut or loaded ahead."""
         self.close()
         self.release(self.plan.steps)
+
+    def end(self) -> None:
+        """No step follows."""
+        self.close()
 
     def close(self) -> None:
         if self._prefetcher is not None:

@@ -18,6 +18,7 @@ from samestep.data.order import Order
 from samestep.data.ramp import Ramp
 from samestep.data.schedule import SampleSchedule, TokenSchedule
 from samestep.data.seen import Schedule, Seen
+from samestep.data.streams.schedule import StreamSchedule
 from samestep.errors import InputError
 from samestep.rng import seeds
 from samestep.rng.keys import Keys
@@ -29,16 +30,20 @@ class Plan:
     """The experiment: the samples of every step, the same on any layout.
 
     Args:
-        size: The number of samples in the dataset; with `mix`, a list of each source's.
+        size: The number of samples in the dataset; with `mix`, a list of each source's. None
+            stands for a stream, whose steps are all full. It needs `steps`.
         batch_size: Samples in a step, over all processes. Give this or `batch_tokens`. In a
             ramp, such as `{1: 32, 501: 128}`, each key is the first step of its size.
         batch_tokens: The most real tokens in a step, or a ramp of them; needs `lengths`.
-        lengths: Each sample's length. With `batch_size` it changes only the cut.
+        lengths: Each sample's length. With `batch_size` it changes only the cut. With a stream,
+            a function of a record.
         epochs: Passes over the data. Give this or `steps`.
         steps: The total number of steps.
         tail: What happens to an epoch's leftover samples. `"flush"` makes a short step,
             `"carry"` fills it from the next epoch, and `"drop"` lets a fair choice sit out.
         shuffle: Whether each epoch has a new random order.
+        shuffle_buffer: How many records of a stream are shuffled at a time, from shards that are
+            shuffled too. Without it, a stream keeps its order.
         seed: Keys the order and every random draw of a run.
         sampling_weights: Draw each epoch's samples with replacement, by these weights.
         epoch_size: How many samples an epoch draws by `sampling_weights`. By default `size`.
@@ -51,7 +56,7 @@ class Plan:
 
     def __init__(
         self,
-        size: int | Sequence[int],
+        size: int | Sequence[int | None] | None,
         *,
         batch_size: int | Mapping[int, int] | None = None,
         batch_tokens: int | Mapping[int, int] | None = None,
@@ -60,6 +65,7 @@ class Plan:
         steps: int | None = None,
         tail: Literal["flush", "carry", "drop"] = "flush",
         shuffle: bool = True,
+        shuffle_buffer: int | None = None,
         seed: int = 0,
         sampling_weights: Any = None,
         epoch_size: int | None = None,
@@ -75,6 +81,7 @@ class Plan:
             steps=steps,
             tail=tail,
             shuffle=shuffle,
+            shuffle_buffer=shuffle_buffer,
             seed=seed,
             sampling_weights=sampling_weights,
             epoch_size=epoch_size,
@@ -89,6 +96,11 @@ class Plan:
 
     def samples(self, number: int) -> list[int]:
         """The dataset indices of a step. The same on every rank and layout; needs no data."""
+        if self._spec.is_streamed:
+            raise InputError(
+                "A stream's records have no indices, so the plan cannot list them. To see a "
+                "step's records, look at what `collate` is given."
+            )
         return self._spec.samples(number)
 
     def samples_seen(self, number: int) -> int:
@@ -96,13 +108,17 @@ class Plan:
         return self._spec.seen.samples(number)
 
     def tokens_seen(self, number: int) -> int:
-        """The real tokens in steps 1 to `number`, which may be 0. It needs `lengths`."""
+        """The real tokens in steps 1 to `number`, which may be 0. It needs `lengths`.
+
+        Of a stream, it knows the steps that a run has begun.
+        """
         return self._spec.seen.tokens(number)
 
     def __repr__(self) -> str:
         spec, stored = self._spec, membership(self._spec)
         budget = "batch_size" if spec.batch_size else "batch_tokens"
-        more = (f", {n}={stored[n]}" for n in ("epoch_size", "mix", "norm_group") if stored.get(n))
+        names = "shuffle_buffer", "epoch_size", "mix", "norm_group"
+        more = (f", {n}={stored[n]}" for n in names if stored.get(n))
         return (
             f"Plan({stored['size']}, {budget}={spec.ramp.plain}, steps={spec.steps}, "
             f"tail={spec.tail!r}, shuffle={spec.shuffle}, seed={spec.seed}{''.join(more)})"
@@ -148,7 +164,7 @@ class PlanSpec:
 
     def __init__(
         self,
-        size: int | Sequence[int],
+        size: int | Sequence[int | None] | None,
         *,
         batch_size: int | Mapping[int, int] | None,
         batch_tokens: int | Mapping[int, int] | None,
@@ -157,6 +173,7 @@ class PlanSpec:
         steps: int | None,
         tail: Literal["flush", "carry", "drop"],
         shuffle: bool,
+        shuffle_buffer: int | None,
         seed: int,
         sampling_weights: Any,
         epoch_size: int | None,
@@ -164,7 +181,20 @@ class PlanSpec:
         norm_group: int | None,
     ) -> None:
         self.sizes = _read_sizes(size, is_mixed=mix is not None)
+        """0 for a stream."""
         self.size = sum(self.sizes)
+        self.is_streamed = not all(self.sizes)
+        self.shuffle_buffer = optional_whole_number("shuffle_buffer", shuffle_buffer)
+        self.measure = lengths if self.is_streamed else None
+        """Gives the length of a record."""
+        if self.is_streamed:
+            _refuse_beside_stream(epochs, steps, sampling_weights, lengths)
+            lengths = None
+        if self.shuffle_buffer and not (self.is_streamed and shuffle):
+            raise InputError(
+                "`shuffle_buffer` shuffles a stream, so it goes with neither a dataset's size nor "
+                "`shuffle=False`. Remove it, or use `Plan(None, ...)`."
+            )
         self.mix = None if mix is None else read_mix(mix, len(self.sizes))
         if mix is not None:
             _refuse_beside_mix(epochs, steps, sampling_weights)
@@ -182,7 +212,8 @@ class PlanSpec:
         """Like `batch_size`, the largest of a ramp."""
         self.lengths = None if lengths is None else arguments.sample_lengths(lengths, self.size)
         self.epochs = optional_whole_number("epochs", epochs)
-        self.tail = tail if mix is None else "flush"  # A mixture leaves nothing over.
+        self.tail = tail if mix is None and not self.is_streamed else "flush"
+        """Mixtures and streams leave nothing over."""
         self.shuffle = bool(shuffle)
         self.order: bool | str = self.shuffle
         """What checkpoints hold as `shuffle`; an arrangement is described there."""
@@ -196,16 +227,21 @@ class PlanSpec:
         self.epoch_size = optional_whole_number("epoch_size", epoch_size) or self.size
         self.norm_group = optional_whole_number("norm_group", norm_group)
         self._require_budget()
-        self.schedule = self._make_schedule(self.ramp)
         if self.epochs is None:
             self.steps = whole_number("steps", steps)
-        else:
+        self.schedule = self._make_schedule(self.ramp)
+        if self.epochs is not None:
             self.steps = self.schedule.steps_before(self.epochs)
         self.seen = Seen(self.schedule, self.steps, self.sizes, self.lengths)
 
     def samples(self, number: int) -> list[int]:
         indices: list[int] = StepSamples(self, number).indices.tolist()
         return indices
+
+    def lengths_of(self, indices: Any) -> Integers | None:
+        if self.lengths is not None and isinstance(self.schedule, StreamSchedule):
+            return self.schedule.lengths_of(indices)
+        return None if self.lengths is None else self.lengths[indices]
 
     def dropping(self, ramp: Ramp, number: int) -> Any:
         """What the later stages of a ramp decide about steps 1 to `number`, through the tail."""
@@ -229,6 +265,8 @@ class PlanSpec:
         if self.batch_size is not None:
             return self.batch_size
         assert self.batch_tokens is not None
+        if self.is_streamed:
+            return self.batch_tokens
         assert self.lengths is not None
         return self.batch_tokens // int(self.lengths.min())
 
@@ -250,7 +288,13 @@ class PlanSpec:
 
     def _require_budget(self) -> None:
         name = "batch_size" if self.batch_size else "batch_tokens"
-        if self.batch_tokens:
+        if self.batch_tokens and self.is_streamed:
+            if self.measure is None:
+                raise InputError(
+                    "`batch_tokens` needs each record's length. Pass a function of a record, as "
+                    'in `lengths=lambda record: len(record["input_ids"])`.'
+                )
+        elif self.batch_tokens:
             if self.lengths is None:
                 raise InputError(
                     "`batch_tokens` needs each sample's length. "
@@ -264,6 +308,13 @@ class PlanSpec:
             )
 
     def _make_schedule(self, ramp: Ramp) -> Schedule:
+        if self.is_streamed:
+            return StreamSchedule(
+                ramp,
+                self.steps,
+                counts_samples=bool(self.batch_size),
+                has_lengths=bool(self.measure),
+            )
         lengths = self.lengths if self.batch_tokens else None
         if self.mix is not None:
             sources = Sources(self.sizes, self.seed, shuffle=self.shuffle)
@@ -283,18 +334,21 @@ class StepSamples:
         self.number = whole_number("number", number, least=None)
         if not 1 <= self.number <= plan.steps:
             raise InputError(f"There is no step {number}: steps count from 1 to {plan.steps:,}.")
-        self._seed = plan.seed
+        self._seed, self._by_epoch = plan.seed, not plan.is_streamed
         self.spans = spans = plan.schedule.spans(self.number - 1)
         self.indices: Integers = np.concatenate([span.indices for span in spans])
-        self.lengths = None if plan.lengths is None else plan.lengths[self.indices]
+        self.lengths = plan.lengths_of(self.indices)
         self.epoch = spans[0].epoch + 1
         self.ends_epoch = any(span.ends_epoch for span in spans)
 
     def sample_keys(self) -> Keys:
-        """The key of each sample's own randomness, from (seed, epoch, position)."""
+        """The key of each sample's own randomness, from (seed, epoch, position).
+
+        A stream's positions count through the whole run, as a framework knows of no passes.
+        """
         return np.concatenate(
             [
-                seeds.samples(self._seed, epoch, start + np.arange(len(indices)))
+                seeds.samples(self._seed, epoch * self._by_epoch, start + np.arange(len(indices)))
                 for epoch, start, indices, _ in self.spans
             ]
         )
@@ -304,10 +358,10 @@ def membership(plan: PlanSpec) -> dict[str, Any]:
     """All that decides a step's samples and groups, but for the plan's length. JSON-ready."""
     ramp = _stored(plan.ramp.as_dict())
     stored = {
-        "size": plan.size,
+        "size": plan.size or None,
         "batch_size": ramp if plan.batch_size else None,
         "batch_tokens": ramp if plan.batch_tokens else None,
-        "lengths": digest(plan.lengths if plan.batch_tokens else None),
+        "lengths": digest(plan.lengths if plan.batch_tokens and not plan.is_streamed else None),
         "tail": plan.tail,
         "shuffle": plan.order,
         "seed": plan.seed,
@@ -316,9 +370,11 @@ def membership(plan: PlanSpec) -> dict[str, Any]:
     }
     if plan.epoch_size != plan.size:
         stored["epoch_size"] = plan.epoch_size
+    if plan.shuffle_buffer:
+        stored["shuffle_buffer"] = plan.shuffle_buffer
     if plan.mix is not None:
         stages = plan.mix.as_dict().items()
-        stored["size"] = _of_sources(plan.sizes)
+        stored["size"] = _of_sources([size or None for size in plan.sizes])
         stored["mix"] = _stored(
             {n: _of_sources([share / WHOLE for share in each]) for n, each in stages}
         )
@@ -332,7 +388,8 @@ def _stored(stages: Mapping[int, Any]) -> Any:
 def _of_sources(numbers: list[Any]) -> Any:
     if len(numbers) <= _SOURCES_SPELLED_OUT:
         return list(numbers)
-    return f"{len(numbers)} numbers with the digest {digest(np.array(numbers))}"
+    known = np.array([0 if number is None else number for number in numbers])
+    return f"{len(numbers)} numbers with the digest {digest(known)}"
 
 
 def digest(array: NDArray[Any] | None) -> str | None:
@@ -356,12 +413,30 @@ def _read_sizes(size: Any, *, is_mixed: bool) -> list[int]:
         )
     named = {f"size[{n}]": each for n, each in enumerate(size)} if is_list else {"size": size}
     for name, value in named.items():
-        if whole_number(name, value, least=None) < 1:
+        if value is not None and whole_number(name, value, least=None) < 1:
             raise InputError(
                 f"`{name}` is {value}, so the dataset is empty and there is nothing to train on. "
                 "Pass `len(dataset)` of a dataset with at least one sample."
             )
-    return [whole_number(name, value) for name, value in named.items()]
+    return [optional_whole_number(name, value) or 0 for name, value in named.items()]
+
+
+def _refuse_beside_stream(epochs: Any, steps: Any, sampling_weights: Any, lengths: Any) -> None:
+    if epochs is not None or steps is None:
+        raise InputError(
+            "A stream's size is not known, so `epochs` cannot say how long the run is. Give its "
+            "length with `steps` alone."
+        )
+    if sampling_weights is not None:
+        raise InputError(
+            "`sampling_weights` draws samples by index, which a stream does not have. Remove it; "
+            "`mix` weighs whole streams."
+        )
+    if lengths is not None and not callable(lengths):
+        raise InputError(
+            f"With a stream, `lengths` is a function of a record, but it is {lengths!r:.60}. Pass "
+            'one such as `lambda record: len(record["input_ids"])`.'
+        )
 
 
 def _refuse_beside_mix(epochs: Any, steps: Any, sampling_weights: Any) -> None:

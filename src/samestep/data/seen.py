@@ -7,9 +7,17 @@ from samestep.arguments import Integers, whole_number
 from samestep.data.arranged import ArrangedSchedule
 from samestep.data.mixture import SampleMixture, TokenMixture
 from samestep.data.schedule import SampleSchedule, TokenSchedule
+from samestep.data.streams.schedule import StreamSchedule
 from samestep.errors import InputError
 
-Schedule = SampleSchedule | TokenSchedule | ArrangedSchedule | SampleMixture | TokenMixture
+Schedule = (
+    SampleSchedule
+    | TokenSchedule
+    | ArrangedSchedule
+    | SampleMixture
+    | TokenMixture
+    | StreamSchedule
+)
 
 
 class Seen:
@@ -33,6 +41,8 @@ class Seen:
 
     def tokens(self, number: int) -> int:
         number = self._checked(number)
+        if isinstance(self._schedule, StreamSchedule) and self._schedule.has_lengths:
+            return self._schedule.tokens_before(number)
         if self._lengths is None:
             raise InputError(
                 "`tokens_seen` needs each sample's length. Pass `lengths` to the plan, or use "
@@ -45,6 +55,9 @@ class Seen:
 
     def sources(self, number: int) -> list[dict[str, float]]:
         """What each source of a mixture has given."""
+        if isinstance(self._schedule, StreamSchedule):
+            formed = self._schedule.formed.get(number - 1)
+            return formed.sources if formed else []
         if not isinstance(self._schedule, SampleMixture | TokenMixture):
             return []
         samples, tokens = self._schedule.given_before(self._checked(number))

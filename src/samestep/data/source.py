@@ -34,6 +34,8 @@ class Request(NamedTuple):
     collate_key: int
     rows: Rows | None = None
     """What keys the noise of `collate`, if that is keyed by sample."""
+    records: dict[int, Any] | None = None
+    """Those of a stream, for a worker, whose copy of the dataset is older than they are."""
 
 
 class Collated(NamedTuple):
@@ -66,8 +68,8 @@ def dataset_size(dataset: Any) -> int:
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not indexable:
         raise InputError(
-            f"Iterable datasets are not supported yet, and this {type(dataset).__name__} cannot be "
-            "read by index. Pass one with `__len__` and `__getitem__`, such as `list(dataset)`."
+            f"Iterable datasets are not supported here, and this {type(dataset).__name__} cannot "
+            "be read by index. Pass one with `__len__` and `__getitem__`, such as `list(dataset)`."
         )
     if len(dataset) == 0:
         raise InputError("The dataset is empty. Check its path, split and filters.")
@@ -118,6 +120,8 @@ class Source:
 
     def samples(self, request: Request) -> list[Any]:
         indices = request.indices.tolist()
+        if request.records is not None:
+            self.dataset.records = request.records
         if not self._draws:
             # Seeding for every sample can cost more than loading it, so wait for a first draw.
             detector = DrawDetector()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Generator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,11 +15,13 @@ from samestep.data.layout import Layout
 from samestep.data.plan import digest
 from samestep.data.prefetch import NO_WORKERS, Workers
 from samestep.data.source import Source
+from samestep.data.streams.evaluated import EvaluatedStream
 from samestep.distributed.communicator import Communicator
 from samestep.engine.findings import BATCH_NORM
 from samestep.engine.norm.layers import layers_of, name_of
 from samestep.engine.packing import evaluates_alone
 from samestep.engine.step_engine import Settings, StepEngine
+from samestep.engine.stream_evaluation import Stretches
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.losses.terms import Loss, require_loss
 from samestep.losses.totals import Result
@@ -42,6 +45,8 @@ class Evaluation:
     norm_group: int | None = None
     is_packed: bool = False
     """Whether the run that it belongs to is."""
+    stream: EvaluatedStream | None = None
+    """If the source holds only the first stretch of it."""
 
     def run(self, fn: Loss, group_edges: list[int] | None = None) -> Result:
         """`group_edges` divide the dataset into the groups that a `Joint` combines."""
@@ -84,26 +89,33 @@ class Evaluation:
                 )
             )
 
-    def _groups(self, edges: list[int]) -> Generator[EvaluatedGroup, None, None]:
+    def _groups(self, edges: list[int]) -> Generator[EvaluatedGroup | Stretches, None, None]:
         # Starting workers for each of a `Joint`'s groups would cost more than it saves.
-        workers = self.workers if len(edges) == 2 else NO_WORKERS
+        make = partial(self._group, self.workers if len(edges) == 2 else NO_WORKERS)
+        if self.stream:
+            with closing(Stretches(self.stream, make, self.label)) as stretches:
+                yield stretches
+            return
         for start, stop in pairwise(edges):
             lengths = None if self.lengths is None else self.lengths[start:stop]
-            shares = cut(stop - start, lengths, self.layout)
-            if is_cut := sum(map(len, shares)) > 1:
-                self._refuse_batch_statistics()
-            calls = calls_of(shares, self.comm.rank, self.modules.in_lockstep)
-            group = EvaluatedGroup(
-                self.source,
-                start,
-                calls,
-                label=self.label,
-                is_cut=is_cut,
-                can_shrink=not (self.layout.bitwise or self._batch_layers),
-                seed=self.seed,
-                keys_by_sample=self.keys_by_sample,
-                workers=workers,
-                device=self.modules.device,
-            )
-            with closing(group):
+            with closing(make(start, stop, lengths)) as group:
                 yield group
+
+    def _group(
+        self, workers: Workers, start: int, stop: int, lengths: Integers | None
+    ) -> EvaluatedGroup:
+        shares = cut(stop - start, lengths, self.layout)
+        if is_cut := sum(map(len, shares)) > 1:
+            self._refuse_batch_statistics()
+        return EvaluatedGroup(
+            self.source,
+            start,
+            calls_of(shares, self.comm.rank, self.modules.in_lockstep),
+            label=self.label,
+            is_cut=is_cut,
+            can_shrink=not (self.layout.bitwise or self._batch_layers),
+            seed=self.seed,
+            keys_by_sample=self.keys_by_sample,
+            workers=workers,
+            device=self.modules.device,
+        )

@@ -14,6 +14,8 @@ from samestep.data.layout import CPU_CALL_COST, GPU_CALL_COST, Layout
 from samestep.data.plan import PlanSpec
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source
+from samestep.data.streams.feed import StreamFeed
+from samestep.data.streams.reader import Reader
 from samestep.distributed.communicator import Communicator
 from samestep.engine.experts import homes_in
 from samestep.engine.packing import fixed_for, packing_for
@@ -67,7 +69,9 @@ def make_feed(
     workers: Workers,
     history: History,
     shards_later_on: torch.device | None = None,
+    reader: Reader | None = None,
 ) -> Feed:
+    """With a `reader`, the plan and the source's dataset are those that it has made."""
     auto = _auto_among(limits, plan)
     given = limits._replace(**{auto: None}) if auto else limits  # type: ignore[arg-type]
     layout, fixed = make_layout(comm, modules, given, plan.lengths), None
@@ -89,7 +93,8 @@ def make_feed(
         apart = limits.bitwise or limits.packed or layout.most_rows(1) < 2 * plan.norm_group
         layout = replace(layout, norm_group=plan.norm_group, groups_apart=apart)
         in_lockstep = is_sharded  # Within a group, SyncBatchNorm is a plain one.
-    feed = Feed(plan, source, layout, comm.rank, device, in_lockstep, workers, history)
+    parts = plan, source, layout, comm.rank, device, in_lockstep, workers, history
+    feed = Feed(*parts) if reader is None else StreamFeed(reader, *parts)
     if auto or fixed:
         feed.tuner = Tuner(feed, comm, auto, fixed)
         feed.tuner.resume()  # Lightning makes a feed for each loader that it reloads.
@@ -130,7 +135,7 @@ def _require_whole_groups(plan: PlanSpec, rows: int, layout: Layout, modules: Mo
             f"DataParallel would split each group of {group} over its devices. Start one process "
             "for each device."
         )
-    if plan.tail != "carry" and plan.mix is None:
+    if plan.tail != "carry" and plan.mix is None and not plan.is_streamed:
         rows = min(rows, plan.epoch_size)
     # A packed group that is too long goes alone, as a sample does.
     tokens = None if layout.packing else layout.micro_tokens

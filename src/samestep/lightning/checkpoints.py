@@ -46,6 +46,7 @@ class Checkpoints:
         trainer, own = self._trainer, {"format": FORMAT, **steps.feed.history.dump(steps.identity)}
         if not is_whole:
             return {"samestep": own}
+        own |= steps.feed.position(trainer.global_step)
         if self._training.is_midway:
             if not compat.is_failing(trainer):
                 raise InputError(

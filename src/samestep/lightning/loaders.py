@@ -12,9 +12,11 @@ from samestep.arguments import Integers, Limit, sample_lengths
 from samestep.data.plan import Plan, PlanSpec, spec_of
 from samestep.data.ramp import Ramp
 from samestep.data.source import Request, Source, dataset_size
+from samestep.data.streams.stream import is_stream
 from samestep.engine.layout import Limits
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled, source_sizes, weighted_draws
+from samestep.integrations.streams import require_steps, streamed_size
 
 Notify = Callable[[str], None]
 
@@ -39,6 +41,7 @@ class Options:
     mix: Any
     norm_group: int | None
     packed: bool
+    shuffle_buffer: int | None
 
     @property
     def run_seed(self) -> int:
@@ -52,6 +55,12 @@ class Options:
             return self.batch_size.largest
         if self.lengths is None or self.batch_tokens is None:
             raise InputError("`batch_tokens` needs each training sample's length. Pass `lengths`.")
+        if callable(self.lengths):
+            raise InputError(
+                "A `Joint`'s groups and a whole-number limit of an evaluation count a step's "
+                "samples, which a stream under `batch_tokens` does not fix. Use `batch_size`, or "
+                "limit the evaluation by a fraction."
+            )
         lengths = sample_lengths(self.lengths, len(self.lengths))
         return max(1, self.batch_tokens.largest * len(lengths) // max(1, int(lengths.sum())))
 
@@ -66,13 +75,15 @@ class LoaderSource(Source):
     def __init__(self, loader: Any, stage: str) -> None:
         _require_plain(loader, stage)
         super().__init__(loader.dataset, loader.collate_fn)
-        self.size = dataset_size(loader.dataset)
+        self.is_streamed = stage == "training" and is_stream(loader.dataset)
+        self.size = 0 if self.is_streamed else dataset_size(loader.dataset)
+        self._given = loader.dataset
         self._start_worker = loader.worker_init_fn
 
     def load(self, request: Request) -> Any:
         if self._start_worker and (worker := get_worker_info()):
             start, self._start_worker = self._start_worker, None
-            object.__setattr__(worker, "dataset", self.dataset)  # It holds a wrapper of ours.
+            object.__setattr__(worker, "dataset", self._given)  # It holds a wrapper of ours.
             start(worker.id)
         if (batch := super().load(request)) is None:
             raise InputError(
@@ -129,6 +140,7 @@ def make_plan(loader: Any, size: int, options: Options, epochs: int, notify: Not
             lengths=options.lengths,
             seed=options.run_seed,
             norm_group=options.norm_group,
+            shuffle_buffer=options.shuffle_buffer,
             **found,
         )
     )
@@ -138,6 +150,31 @@ def make_plan(loader: Any, size: int, options: Options, epochs: int, notify: Not
             'would have no step. Use a smaller batch, or `tail="flush"`.'
         )
     return plan
+
+
+def make_stream_plan(loader: Any, options: Options, trainer: Any) -> PlanSpec:
+    """All its steps are one of Lightning's epochs."""
+    steps, limit = require_steps(trainer.max_steps), trainer.limit_train_batches
+    if limit < (steps if isinstance(limit, int) else 1):
+        raise InputError(
+            f"`limit_train_batches={limit}` shortens epochs, but a stream is one epoch of "
+            "`max_steps`. Remove it; `val_check_interval` says how often to validate."
+        )
+    plan = Plan(
+        streamed_size(loader.dataset, is_mixed=options.mix is not None),
+        batch_size=options.batch_size.plain if options.batch_size else None,
+        batch_tokens=options.batch_tokens.plain if options.batch_tokens else None,
+        lengths=options.lengths,
+        steps=steps,
+        shuffle=options.shuffle is not False,
+        shuffle_buffer=options.shuffle_buffer,
+        seed=options.run_seed,
+        sampling_weights=options.sampling_weights,
+        epoch_size=options.epoch_size,
+        mix=options.mix,
+        norm_group=options.norm_group,
+    )
+    return spec_of(plan)
 
 
 def _wishes(loader: Any, size: int, options: Options, notify: Notify) -> dict[str, Any]:

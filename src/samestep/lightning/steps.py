@@ -1,5 +1,6 @@
 """The training loader: one of Lightning's batches stands for one whole step."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -17,6 +18,7 @@ from samestep.data.step_input import MicroBatch
 from samestep.distributed.communicator import Communicator
 from samestep.engine.layout import make_feed
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.integrations.streams import open_streams
 from samestep.lightning import compat, upstream
 from samestep.lightning.clock import Clock
 from samestep.lightning.loaders import (
@@ -27,6 +29,7 @@ from samestep.lightning.loaders import (
     has_own_batches,
     limits,
     make_plan,
+    make_stream_plan,
 )
 from samestep.lightning.refusals import is_users, refuse_accumulation
 from samestep.modules.wrappers import Modules
@@ -210,7 +213,13 @@ class StepLoader(StandIn):
     ) -> None:
         super().__init__(loader)
         source, modules = LoaderSource(loader, "training"), Modules([trainer.lightning_module])
-        plan = make_plan(loader, source.size, options, trainer.max_epochs, notify)
+        if source.is_streamed:
+            plan = make_stream_plan(loader, options, trainer)
+            # The length that Lightning would warn of is this stand-in's, and it is exact.
+            warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__` defined")
+        else:
+            plan = make_plan(loader, source.size, options, trainer.max_epochs, notify)
+        plan, reader = open_streams(plan, source, comm)
         self.identity = membership(plan) | {"limit_train_batches": trainer.limit_train_batches}
         own = limits(loader, options, plan.lengths)
         shared = self.identity, digest(plan.lengths), history.noise, options.packed
@@ -220,7 +229,9 @@ class StepLoader(StandIn):
             fix = "Pass the whole dataset, which samestep shares out, and the same arguments."
             raise raised_on_all_ranks(InputError(f"{problem} {fix}"))
         agreed = answers[0][1]
-        self.feed = make_feed(plan, source, agreed, comm, modules, Workers.of(loader), history)
+        self.feed = make_feed(
+            plan, source, agreed, comm, modules, Workers.of(loader), history, reader=reader
+        )
         if has_own_batches(loader):
             notify(
                 f"The training loader's {type(loader.batch_sampler).__name__} is replaced: steps "
@@ -249,6 +260,7 @@ class StepLoader(StandIn):
             if place == 0 or not follows:
                 clock.enter_epoch(place)
             feed.end_step(number - 1)
+            feed.begin_step(number)
             is_manual = not self._trainer.lightning_module.automatic_optimization
             repeats = is_manual or (self.step is not None and self.step.visits > 1)
             self.step = LightningStepInput(feed, number, self._trainer, place, copies=repeats)
@@ -257,6 +269,6 @@ class StepLoader(StandIn):
             upstream.require_one_step(self._trainer, done)
 
     def close(self) -> None:
-        self.feed.close()
+        self.feed.end()
         self.feed.release(self.feed.plan.steps)
         self.step = None

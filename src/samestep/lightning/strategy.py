@@ -61,7 +61,9 @@ class SameStep(Ranks):
         seed: As in `Plan`. By default that of `seed_everything`, or 0.
         sampling_weights: As in `Plan`. By default those of the loader's WeightedRandomSampler.
         epoch_size: As in `Plan`. By default that sampler's `num_samples`.
-        mix: As in `Plan`: the weights of the parts of the loader's ConcatDataset.
+        mix: As in `Plan`: the weights of the parts of the loader's ConcatDataset, or with
+            streams its ChainDataset.
+        shuffle_buffer: As in `Plan`, for a loader of an IterableDataset.
         norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
@@ -90,6 +92,7 @@ class SameStep(Ranks):
         packed: bool = False,
         tail: Literal["flush", "carry", "drop"] | None = None,
         shuffle: bool | None = None,
+        shuffle_buffer: int | None = None,
         seed: int | None = None,
         sampling_weights: Any = None,
         epoch_size: int | None = None,
@@ -131,6 +134,7 @@ class SameStep(Ranks):
             mix,
             optional_whole_number("norm_group", norm_group),
             bool(packed),
+            optional_whole_number("shuffle_buffer", shuffle_buffer),
         )
         self._count = count
         self._loss = loss

@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     NOISE = 10
     ARRANGE = 11
     MIX = 12
+    STREAM = 13
 
 
 def _mix(value: Any) -> Any:

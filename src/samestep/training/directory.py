@@ -241,6 +241,7 @@ class RunDirectory:
         plan = membership(self._plan) | {"steps": self._plan.steps, "last": self._digest(step)}
         return {
             **self._feed.history.dump(plan),
+            **self._feed.position(step),
             "processes": self._comm.size,
             "bits": self._bits,
             "state": {
@@ -250,6 +251,8 @@ class RunDirectory:
         }
 
     def _digest(self, step: int) -> str | None:
+        if self._plan.is_streamed:
+            return None  # Its position has a checksum of the records.
         return digest(StepSamples(self._plan, step).indices)
 
     def _plan_differences(self, manifest: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from samestep.distributed.communicator import current_communicator
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.findings import accepted_outcomes
 from samestep.engine.layout import Limits, make_layout
+from samestep.engine.stream_evaluation import evaluated
 from samestep.errors import InputError
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
@@ -34,17 +35,23 @@ def evaluate(
     """The terms of `fn` over the whole dataset, in eval mode. Call it on every rank.
 
     Modes and random state are left as they were. With no limit, micro-batches have 32 rows.
-    A `Joint` sees the whole dataset as one group.
+    A `Joint` sees the whole dataset as one group. The dataset may be a stream, and `lengths` is
+    then a function of a record.
     """
     comm = current_communicator("`evaluate`")
     with comm.together():
         if not isinstance(model, nn.Module):
             raise InputError(f"`evaluate` takes the model first, but got a {type(model).__name__}.")
-        modules, size = Modules([model]), dataset_size(dataset)
-        lengths = None if lengths is None else arguments.sample_lengths(lengths, size)
+        modules = Modules([model])
         if micro_batch is None and micro_tokens is None:
             micro_batch = _DEFAULT_MICRO_BATCH
-        replicas = data_parallel(comm, modules)
-        layout = make_layout(replicas, modules, Limits(micro_batch, micro_tokens), lengths)
-        source, accept = Source(dataset, collate), accepted_outcomes(accept)
-        return Evaluation(replicas, modules, source, lengths, layout, accept=accept).run(fn)
+        replicas, accept = data_parallel(comm, modules), accepted_outcomes(accept)
+        with evaluated(dataset, lengths, fn, modules, comm) as (held, known, stream):
+            size = dataset_size(held)
+            known = None if known is None else arguments.sample_lengths(known, size)
+            layout = make_layout(replicas, modules, Limits(micro_batch, micro_tokens), known)
+            source = Source(held, collate)
+            evaluation = Evaluation(
+                replicas, modules, source, known, layout, accept=accept, stream=stream
+            )
+            return evaluation.run(fn)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Literal, Self
@@ -13,6 +13,8 @@ from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.prefetch import Workers
 from samestep.data.source import Collate, Source, dataset_size
+from samestep.data.streams.reader import Reader
+from samestep.data.streams.stream import is_stream
 from samestep.distributed import signals
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.layout import Limits, make_feed
@@ -36,7 +38,8 @@ class Run:
 
     Args:
         plan: Which samples form each step.
-        dataset: Anything with `__len__` and `__getitem__`.
+        dataset: Anything with `__len__` and `__getitem__`. For `Plan(None, ...)`, an iterable or
+            a function that returns one; for a mixture with streams, a list of the sources.
         state: Learners, dicts, and anything else with a `state_dict`, by name. All ranks start
             from rank 0's, and checkpoints hold it.
         micro_batch: The most rows in a micro-batch.
@@ -87,7 +90,7 @@ class Run:
         self._comm = comm = current_communicator("`Run`")
         with comm.together():
             _require_matching(plan, dataset)
-            self._plan = spec = spec_of(plan)
+            spec, reader = spec_of(plan), None
             self._state = State(state)
             modules = self._state.modules()
             modules.reshard()
@@ -95,8 +98,14 @@ class Run:
             self._replicas = replicas = data_parallel(comm, modules, mesh)
             limits = Limits(micro_batch, micro_tokens, bool(packed), bool(bitwise))
             loading = _checked_workers(workers, prefetch_factor, worker_timeout)
+            if spec.is_streamed:
+                reader = Reader(spec, dataset, comm, has_epochs=True)
+                spec, dataset = reader.plan, reader.held
+            self._plan = spec
             source, history = Source(dataset, collate), History(checked_noise(noise))
-            self._feed = make_feed(spec, source, limits, replicas, modules, loading, history)
+            self._feed = make_feed(
+                spec, source, limits, replicas, modules, loading, history, reader=reader
+            )
             if bitwise:
                 refuse_unrepeatable(modules, self._feed.layout)
             self._updates = Updates(
@@ -160,7 +169,7 @@ class Run:
         self._was_entered = True
         with ExitStack() as stack, self._comm.together():
             stack.enter_context(preserved())
-            stack.enter_context(closing(self._feed))
+            stack.callback(self._feed.end)
             if self._feed.layout.bitwise:
                 stack.enter_context(repeatable_kernels())
             if self._directory:
@@ -227,9 +236,10 @@ class Run:
         while True:
             with self._comm.together():
                 self._end_step()
-            if self._is_finished:
-                return
-            number = self._finished_steps + 1
+                if self._is_finished:
+                    return
+                number = self._finished_steps + 1
+                self._feed.begin_step(number)
             step = StepRecord(self._feed.step(number).samples, number == self._plan.steps)
             self._open_step = step
             self._updates.seed_body(number, 0)
@@ -330,6 +340,13 @@ class Run:
 def _require_matching(plan: Any, dataset: Any) -> None:
     if not isinstance(plan, Plan):
         raise InputError(f"`Run` takes a `Plan` first, but got a {type(plan).__name__}.")
+    if spec_of(plan).is_streamed:
+        return
+    if is_stream(dataset):
+        raise InputError(
+            f"This {type(dataset).__name__} is a stream, but the plan was made for "
+            f"{spec_of(plan).size:,} samples with indices. Use `Plan(None, steps=...)`."
+        )
     if (size := dataset_size(dataset)) != spec_of(plan).size:
         raise InputError(
             f"The dataset has {size:,} samples, but the plan was made for {spec_of(plan).size:,}. "

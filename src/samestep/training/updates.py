@@ -16,6 +16,9 @@ from samestep.data.feed import Feed
 from samestep.data.plan import StepSamples
 from samestep.data.planned import PlannedStep
 from samestep.data.source import Collate, Source, dataset_size
+from samestep.data.streams.evaluated import EvaluatedStream
+from samestep.data.streams.feed import StreamFeed
+from samestep.data.streams.stream import is_stream
 from samestep.distributed.communicator import Communicator
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.external_parameters import warn_of_untrained
@@ -24,6 +27,7 @@ from samestep.engine.layout import Limits, make_layout
 from samestep.engine.passes import Counts
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.engine.step_gradient import StepGradient
+from samestep.engine.stream_evaluation import evaluated
 from samestep.errors import InputError, warn
 from samestep.losses.terms import Joint, Loss
 from samestep.losses.totals import Result
@@ -133,6 +137,26 @@ class Updates:
         collate: Collate | None,
         label: str,
     ) -> Result:
+        feed = self._feed
+        if isinstance(feed, StreamFeed) and is_stream(dataset) and feed.reader.moves(dataset):
+            raise InputError(
+                "The run trains on this stream, and reading it would move the run's position. "
+                "Make another such object for `evaluate`."
+            )
+        with evaluated(dataset, lengths, fn, self._state.modules(), self._comm) as found:
+            return self._evaluate(*found, fn, micro_batch, micro_tokens, collate, label)
+
+    def _evaluate(
+        self,
+        dataset: Any,
+        lengths: Any,
+        stream: EvaluatedStream | None,
+        fn: Loss,
+        micro_batch: int | None,
+        micro_tokens: int | None,
+        collate: Collate | None,
+        label: str,
+    ) -> Result:
         feed, modules, size = self._feed, self._state.modules(), dataset_size(dataset)
         if lengths is not None:
             lengths = arguments.sample_lengths(lengths, size)
@@ -160,6 +184,7 @@ class Updates:
             norm_group=feed.plan.norm_group,
             accept=self._accept,
             is_packed=is_packed,
+            stream=stream,
         )
         return evaluation.run(
             fn, self._group_edges(size, lengths) if isinstance(fn, Joint) else None

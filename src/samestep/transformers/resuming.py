@@ -69,7 +69,9 @@ class Checkpoints(TrainerCallback):
         return self._settings
 
     def save(self, folder: str) -> None:
-        history = self._stepper.feed.history.dump(membership(self._plan))
+        feed = self._stepper.feed
+        history = feed.history.dump(membership(self._plan))
+        history |= feed.position(self._trainer.state.global_step)
         plan = {"format": FORMAT, **history, "unlogged_losses": self._stepper.unlogged}
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, _PLAN_FILE).write_text(json.dumps(plan))
@@ -114,6 +116,8 @@ class Checkpoints(TrainerCallback):
                 if self.is_epoch_over or self._saved["interrupted"]:
                     self.is_due = True
                     return last.epoch - 1
+        if is_unfinished and plan.is_streamed:
+            return 0
         return StepSamples(plan, done + 1).epoch - 1 if is_unfinished else epochs
 
     def make_up(self, loop: dict[str, Any]) -> bool:

@@ -16,11 +16,13 @@ from transformers import (
 from samestep.arguments import Integers
 from samestep.data.plan import Plan, spec_of
 from samestep.data.source import dataset_size
+from samestep.data.streams.stream import is_stream
 from samestep.distributed.communicator import Communicator, current_communicator
 from samestep.distributed.joining import is_main
 from samestep.engine.layout import Limits
 from samestep.errors import InputError, warn
 from samestep.integrations.plans import is_shuffled, weighted_draws
+from samestep.integrations.streams import require_steps, streamed_size
 from samestep.transformers import compat
 
 _REPLACED_METHODS = {
@@ -129,6 +131,16 @@ def batching_of(loader: Any) -> Any:
     return batching.batch_sampler if type(batching).__name__ == "BatchSamplerShard" else batching
 
 
+def training_data(trainer: Any, loader: Any) -> Any:
+    """The loader's dataset, as it was before Accelerate shared a stream out."""
+    if not is_stream(loader.dataset):
+        return loader.dataset
+    if getattr(trainer.get_train_dataloader, "__func__", None) is Trainer.get_train_dataloader:
+        return trainer.train_dataset
+    is_wrapped = type(loader.dataset).__name__ == "IterableDatasetShard"
+    return loader.dataset.dataset if is_wrapped else loader.dataset
+
+
 def sampler_name(batching: Any) -> str:
     return type(getattr(batching, "sampler", batching)).__name__
 
@@ -140,7 +152,8 @@ def has_default_collator(trainer: Any) -> bool:
 
 def micro_limits(loader: Any, given: Limits, lengths: Integers | None) -> Limits:
     """The given limits; with none, what the loader's batches may hold."""
-    rows, micro_batch = batching_of(loader).batch_size, given.micro_batch
+    batching = loader if is_stream(loader.dataset) else batching_of(loader)
+    rows, micro_batch = batching.batch_size or loader.batch_sampler.batch_size, given.micro_batch
     if micro_batch is None and given.micro_tokens is None:
         return given.like_batches_of(rows, lengths)
     if rows not in (micro_batch, TrainingArguments.per_device_train_batch_size) and is_main():
@@ -149,6 +162,18 @@ def micro_limits(loader: Any, given: Limits, lengths: Integers | None) -> Limits
             "`micro_tokens` limits the micro-batches. Remove it, or pass it as `micro_batch`."
         )
     return given
+
+
+def make_stream_plan(args: Any, dataset: Any, keywords: Mapping[str, Any]) -> Plan:
+    options = {"seed": args.seed if args.data_seed is None else args.data_seed, **keywords}
+    options.setdefault("steps", require_steps(args.max_steps))
+    for setting, conflicts in {
+        "`data_seed`": args.data_seed not in (None, options["seed"]),
+        "`max_steps`": options["steps"] != args.max_steps,
+    }.items():
+        if conflicts:
+            raise InputError(f"The trainer's keywords contradict {setting}. Remove one of the two.")
+    return Plan(streamed_size(dataset, is_mixed="mix" in options), **options)
 
 
 def make_plan(

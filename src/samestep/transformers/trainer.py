@@ -21,6 +21,7 @@ from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Workers
 from samestep.data.ramp import Ramp
 from samestep.data.source import Source
+from samestep.data.streams.stream import is_stream
 from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
 from samestep.engine.layout import Limits, make_feed
@@ -28,7 +29,8 @@ from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.plans import source_sizes
 from samestep.integrations.steps import adapter_settings
-from samestep.losses.terms import Loss, require_loss
+from samestep.integrations.streams import open_streams
+from samestep.losses.terms import Joint, Loss, require_loss
 from samestep.modules.wrappers import Modules
 from samestep.transformers import compat, predicting, reporting, settings, sharding
 from samestep.transformers.counting import Counter, as_divisor, input_tokens
@@ -60,7 +62,8 @@ class SameStepTrainer(Trainer):
         packed: Whether samples are packed with no padding, by `samestep.pack` unless there is a
             `data_collator`. Then `micro_tokens` counts real tokens. It needs `lengths`.
         lengths: Each training sample's length, for a cut that avoids padding.
-        mix: The weights of the parts of the training data, which is a ConcatDataset.
+        mix: The weights of the parts of the training data, which is a ConcatDataset, or with
+            streams a ChainDataset.
         norm_group: BatchNorm takes its statistics from each run of this many samples of a step.
         on_nonfinite: Whether a NaN or infinite step raises, or is skipped by all ranks.
         audit: Whether to test the loss for a dependence on the cut, at the first step that is cut.
@@ -88,6 +91,7 @@ class SameStepTrainer(Trainer):
         steps: int | None = None,
         tail: Literal["flush", "carry", "drop"] | None = None,
         shuffle: bool | None = None,
+        shuffle_buffer: int | None = None,
         seed: int | None = None,
         sampling_weights: Any = None,
         epoch_size: int | None = None,
@@ -112,6 +116,7 @@ class SameStepTrainer(Trainer):
             "steps": steps,
             "tail": tail,
             "shuffle": shuffle,
+            "shuffle_buffer": shuffle_buffer,
             "seed": seed,
             "sampling_weights": sampling_weights,
             "epoch_size": epoch_size,
@@ -179,17 +184,21 @@ class SameStepTrainer(Trainer):
             epochs += 1
         # Only a bound: with token budgets, ramps or a carried tail, epochs differ in their steps.
         per_epoch = max(map(self._steps_in, range(epochs)))
-        if plan.batch_tokens:
+        if plan.batch_tokens and plan.is_streamed:
+            samples = batch_size * plan.steps
+        elif plan.batch_tokens:
             most = plan.epoch_size * (epochs + (plan.tail == "carry"))
             samples = min(batch_size * plan.steps, most)
         else:
             samples = plan.seen.samples(plan.steps)
-        return epochs, per_epoch, plan.size, samples, batch_size, per_epoch, plan.steps
+        return epochs, per_epoch, plan.size or samples, samples, batch_size, per_epoch, plan.steps
 
     def get_total_train_batch_size(self, args: Any) -> int:
         """The samples in the largest step; with a token budget, the first epoch's average."""
         if "batch_tokens" in self._plan_keywords:
             plan = spec_of(self.plan)
+            if plan.is_streamed:  # Only reported, so the first step will do.
+                return len(plan.samples(1)) if self._stepper else 1
             return round(plan.epoch_size / plan.schedule.steps_before(1))
         if "batch_size" in self._plan_keywords:
             return Ramp.of("batch_size", self._plan_keywords["batch_size"]).largest
@@ -205,6 +214,7 @@ class SameStepTrainer(Trainer):
         optimizer: Any = self.optimizer
         model.train()
         optimizer.train()
+        stepper.feed.begin_step(number)
         step = PlannedStep(stepper.feed, number, 0, f"step {number}")
         assert self._objective is not None
         applies = stepper.backward(step, self._objective, model, self, self._clip_norm)
@@ -288,9 +298,11 @@ class SameStepTrainer(Trainer):
     # What the trainers of other libraries change.
 
     def _make_plan(self, loader: Any) -> Plan:
-        keywords = self._plan_keywords
-        if "lengths" not in keywords and (found := self._lengths_of(loader.dataset)) is not None:
+        keywords, dataset = self._plan_keywords, settings.training_data(self, loader)
+        if "lengths" not in keywords and (found := self._lengths_of(dataset)) is not None:
             keywords = {**keywords, "lengths": found}
+        if is_stream(dataset):
+            return settings.make_stream_plan(self.args, dataset, keywords)
         return settings.make_plan(self.args, loader, keywords, self._source_sizes)
 
     def _source_sizes(self, dataset: Any) -> list[int]:
@@ -320,6 +332,12 @@ class SameStepTrainer(Trainer):
         """How many samples a `Joint` combines in an evaluation; None for all."""
         if "batch_tokens" in self._plan_keywords and self.train_dataset is None:
             return None
+        is_unknown = "batch_tokens" in self._plan_keywords and is_stream(self.train_dataset)
+        if is_unknown and isinstance(self._own_loss(), Joint):
+            raise InputError(
+                "A `Joint` is evaluated in groups of a step's samples, which a stream under "
+                "`batch_tokens` does not fix. Use `batch_size`, or `samestep.evaluate`."
+            )
         return self.get_total_train_batch_size(self.args)
 
     # Trainer has no public hook for these.
@@ -454,7 +472,7 @@ class SameStepTrainer(Trainer):
 
     def _close_stepper(self) -> None:
         if self._stepper is not None:
-            self._stepper.feed.close()
+            self._stepper.feed.end()
             self.remove_callback(self._stepper)
             self.remove_callback(self._checkpoints)
         self._stepper = None
@@ -474,7 +492,8 @@ class SameStepTrainer(Trainer):
         model: Any = self.model
         comm, modules = settings.joined_communicator(self.args), Modules([model])
         self._plan = self._make_plan(loader)
-        plan = spec_of(self._plan)
+        source = Source(settings.training_data(self, loader), self._collate_of(loader))
+        plan, reader = open_streams(spec_of(self._plan), source, comm)
         limits = settings.micro_limits(loader, self._limits, plan.lengths)
         own = (membership(plan), plan.steps, digest(plan.lengths), limits, self._noise)
         if any(other != own for other in comm.exchange("the start of training", own)):
@@ -482,8 +501,9 @@ class SameStepTrainer(Trainer):
                 "The ranks differ in their dataset, plan, micro-batch limits or `noise`. Give "
                 "every rank the whole dataset, which samestep shares out, and the same arguments."
             )
-        source = Source(loader.dataset, self._collate_of(loader))
         history = History(self._noise)
         # Trainer's own FSDP shards the model later.
         later = self.args.device if self.is_fsdp_enabled else None
-        return make_feed(plan, source, limits, comm, modules, Workers.of(loader), history, later)
+        return make_feed(
+            plan, source, limits, comm, modules, Workers.of(loader), history, later, reader
+        )

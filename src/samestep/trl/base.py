@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute
 from datasets import Dataset
 from torch import nn
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ChainDataset, ConcatDataset
 from trl.trainer.dpo_trainer import DPOTrainer
 from trl.trainer.sft_trainer import SFTTrainer
 
@@ -18,7 +18,7 @@ from samestep.errors import InputError
 from samestep.transformers.settings import without_accumulation
 from samestep.transformers.trainer import SameStepTrainer
 from samestep.trl import compat
-from samestep.trl.sources import Sources
+from samestep.trl.sources import Sources, Streams
 
 _METRICS_FILE = "samestep_trl.json"
 _ROWS_AT_ONCE = 10_000
@@ -40,13 +40,15 @@ class TRLMixin(SameStepTrainer):
                 f"{type(self).__name__} trains TRL's own loss, so it takes no `loss`. Override "
                 "`compute_loss`, or use SameStepTrainer."
             )
-        self._sources: Sources | None = None
+        self._sources: Sources | Streams | None = None
         is_mixed = keywords.get("mix") is not None
 
         def for_trl(name: str | None, value: Any) -> Any:
             is_first = name in (None, "train_dataset") and self._sources is None
-            if is_mixed and is_first and isinstance(value, ConcatDataset):
-                self._sources = Sources(value)
+            if is_mixed and is_first and isinstance(value, ConcatDataset | ChainDataset):
+                self._sources = (
+                    Sources(value) if isinstance(value, ConcatDataset) else Streams(value)
+                )
                 return self._sources.joined
             return without_accumulation(value)
 
@@ -66,7 +68,7 @@ class TRLMixin(SameStepTrainer):
         return self._sources.prepared(lambda part: stock(part, *args, **kwargs))
 
     def _source_sizes(self, dataset: Any) -> list[int]:
-        if self._sources is None:
+        if not isinstance(self._sources, Sources):
             return super()._source_sizes(dataset)
         if len(dataset) != sum(self._sources.sizes):
             raise InputError(

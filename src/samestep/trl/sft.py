@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling, SFTTrainer
 
 from samestep.data.pack import pack
+from samestep.data.streams.stream import is_stream
 from samestep.errors import InputError
 from samestep.trl import compat
 from samestep.trl.base import TRLMixin, has_noise, lengths_in
@@ -35,6 +36,8 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
             collator = self.data_collator = copy.copy(collator)
             collator.padding_free = False
         columns = getattr(self.train_dataset, "column_names", None) or ()
+        if is_stream(self.train_dataset):
+            columns = next(iter(self.train_dataset), ())  # type: ignore[arg-type]
         self._is_packed = "seq_lengths" in columns
         if self._limits.packed and self._is_packed:
             raise InputError(
@@ -51,6 +54,8 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
             )
 
     def _lengths_of(self, dataset: Any) -> Any:
+        if is_stream(dataset):
+            return _length if "input_ids" in next(iter(dataset), ()) else None
         lengths = lengths_in(dataset, "input_ids")
         return None if lengths is None else np.maximum(lengths, 1)
 
@@ -94,6 +99,10 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
             rows, width = (1, lengths.sum()) if self.padding_free else (len(lengths), lengths.max())
             compat.set_tokens_seen(self, before + rows * -(-int(width) // multiple) * multiple)
         return loss
+
+
+def _length(record: Any) -> int:
+    return max(len(record["input_ids"]), 1)
 
 
 def _packed(collator: Any, samples: list[Any]) -> dict[str, Any]:

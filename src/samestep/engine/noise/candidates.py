@@ -36,8 +36,7 @@ class Candidates:
     @property
     def lengths(self) -> Any:
         """Of each row, if the plan has them."""
-        known = self._feed.plan.lengths
-        return None if known is None else known[self._indices]
+        return self._feed.plan.lengths_of(self._indices)
 
     def among(self, positions: list[int]) -> list[int]:
         """Some rows for the samples at these places of the step, the extremes first."""
@@ -54,10 +53,11 @@ class Candidates:
 
     def _spread(self, indices: Any) -> Any:
         """Of these or of all, a few whose lengths differ, if those are known."""
-        lengths = self._feed.plan.lengths
+        plan = self._feed.plan
+        lengths = plan.lengths if indices is None else plan.lengths_of(indices)
         if lengths is None:
             return indices[:_READ]
-        _, first = np.unique(lengths if indices is None else lengths[indices], return_index=True)
+        _, first = np.unique(lengths, return_index=True)
         places = np.array(_evenly(first.tolist(), 2 * _CHOSEN))
         return places if indices is None else np.union1d(indices[places], indices[:2])
 
@@ -83,8 +83,8 @@ class Candidates:
 
     def _size(self, row: int) -> tuple[Any, ...]:
         shape = shape_of(self._samples[row]) if len(self._samples) == len(self._indices) else ()
-        lengths = self._feed.plan.lengths
-        return 0 if lengths is None else lengths[self._indices[row]], sum(map(sum, shape)), shape
+        lengths = self._feed.plan.lengths_of([self._indices[row]])
+        return 0 if lengths is None else lengths[0], sum(map(sum, shape)), shape
 
     def _unlike(self, rows: list[int], most: int, least: int = 2) -> list[int]:
         by_size = {self._size(row): row for row in reversed(rows)}

@@ -1,0 +1,1 @@
+"""Data that is read in order. The orders here are stored data, and never change."""

@@ -1,0 +1,40 @@
+"""The private names of `datasets` that streams rely on. Tests pin them."""
+
+import copy
+import sys
+from typing import Any
+
+_READERS = {"ExamplesIterable", "ArrowExamplesIterable"}
+# Not `take`, `skip`, `shuffle` or `interleave_datasets`, whose shards hold other records than the
+# whole does, or whose state leaves out a buffer.
+_ROW_BY_ROW = {
+    "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
+    "MappedExamplesIterable",
+    "FilteredExamplesIterable",
+    "FormattedExamplesIterable",
+}
+
+
+def is_of_datasets(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def nodes_of(dataset: Any) -> int:
+    """How many `split_dataset_by_node` has split it among."""
+    return int(getattr(getattr(dataset, "_distributed", None), "world_size", 1))
+
+
+def is_its_shards(dataset: Any) -> bool:
+    """Whether its shards, one after another, are known to give its records."""
+    layer = getattr(dataset, "_ex_iterable", None)
+    while type(layer).__name__ in _ROW_BY_ROW and not getattr(layer, "with_indices", False):
+        layer = getattr(layer, "ex_iterable", None)
+    return type(layer).__name__ in _READERS and not getattr(dataset, "_shuffling", None)
+
+
+def unread(dataset: Any) -> Any:
+    """A copy with a position of its own, at the start."""
+    dataset = copy.copy(dataset)
+    dataset.load_state_dict(None)
+    return dataset

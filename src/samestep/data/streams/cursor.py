@@ -1,0 +1,184 @@
+"""A stream's records in the plan's order, pass after pass. Every rank holds the same.
+
+A pass deals its shards to a fixed number of lanes. A round takes equally many records from each
+lane, in turns, and shuffles each run of `shuffle_buffer`. Nothing is carried from round to round,
+so a position is where the lanes stood before the round, and how much of it has been taken.
+"""
+
+import zlib
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samestep.data.order import permutation
+from samestep.data.streams.lane import Chunk, Lane, Measure, Place, shard_key
+from samestep.data.streams.shards import SAME_EACH_TIME, Ranks, Shards, empty, ranks_differ
+from samestep.errors import InputError, raised_on_all_ranks, warn
+from samestep.rng.generators import preserved
+from samestep.rng.keys import key, keys
+
+_LANES = 8
+_LEAST_ROUND = 128
+
+
+class Mark(NamedTuple):
+    """The start of a round."""
+
+    passes: int = 0
+    offset: int = 0
+    """The pass's records in earlier rounds."""
+    places: tuple[Place, ...] = ()
+    whole: tuple[int, ...] = ()
+    """The records in a pass and their checksum, once one has ended."""
+
+
+class Cursor:
+    """Every rank must make the same calls."""
+
+    def __init__(
+        self, shards: Shards, ranks: Ranks, base: int, buffer: int, measure: Measure | None
+    ) -> None:
+        self.shards = shards
+        self._ranks, self._base, self._buffer, self._measure = ranks, base, buffer, measure
+        self._width = min(shards.count, _LANES)
+        self._go_to(Mark(places=(Place(),) * self._width))
+
+    @property
+    def passes(self) -> int:
+        """Those that have ended, as of the latest `peek`."""
+        return self._mark.passes
+
+    @property
+    def size(self) -> int | None:
+        return self._mark.whole[0] if self._mark.whole else None
+
+    def peek(self, place: int) -> tuple[Any, int]:
+        """The next record and its length, or 0."""
+        while self._taken == len(self._records):
+            self._read_round()
+        return self._records[self._taken], self._lengths[self._taken] if self._measure else 0
+
+    def take(self, count: int = 1) -> list[Any]:
+        taken: list[Any] = []
+        while len(taken) < count:
+            self.peek(0)
+            more = self._records[self._taken : self._taken + count - len(taken)]
+            self._taken += len(more)
+            taken += more
+        return taken
+
+    def position(self) -> Any:
+        return [self._mark, self._taken, self._checksum] if self._records else None
+
+    def restore(self, position: Any) -> bool:
+        """Returns whether the round there holds what it did."""
+        if position is None:
+            self._go_to(Mark(places=(Place(),) * self._width))
+            return True
+        (passes, offset, saved, whole), taken, checksum = position
+        places = tuple(Place(*place) for place in saved)
+        if len(places) != self._width:
+            return False
+        stateless = tuple(place._replace(state=None) for place in places)
+        for attempt in dict.fromkeys([places, stateless]):
+            if attempt is not places and self._ranks.rank == 0:
+                warn(
+                    f"After `load_state_dict`, {self.shards.name} did not go on where it had been, "
+                    "as when it has a shuffle buffer of its own. It is read forward instead."
+                )
+            self._go_to(Mark(passes, offset, attempt, tuple(whole)))
+            self._read_round()
+            if self._checksum == checksum:
+                self._taken = taken
+                return True
+        return False
+
+    def _go_to(self, mark: Mark) -> None:
+        self._mark = self._next = mark
+        self._records: list[bytes] = []
+        self._lengths: list[int] = []
+        self._taken = self._checksum = 0
+        order = list(range(count := self.shards.count))
+        if self._buffer:
+            order = permutation(key(self._base, mark.passes), count, 0, count).tolist()
+        self._dealt = [order[lane :: self._width] for lane in range(self._width)]
+        self._lanes = [
+            Lane(self.shards, own, place)
+            for own, place in zip(self._dealt, mark.places, strict=True)
+        ]
+
+    def _read_round(self) -> None:
+        mark = self._next
+        live = [n for n, place in enumerate(mark.places) if place.nth < len(self._dealt[n])]
+        if not live:
+            self._end_pass(mark)
+            return
+        window = self._buffer or 1
+        each, more = divmod(-(-_LEAST_ROUND // window) * window, len(live))
+        self._records, self._lengths, self._taken = [], [], 0  # Free the last round first.
+        with preserved():
+            chunks = self._chunks({lane: each + (n < more) for n, lane in enumerate(live)})
+        records = _in_turns([chunks[lane].records for lane in live])
+        lengths = _in_turns([chunks[lane].lengths for lane in live])
+        if window > 1:
+            places = np.arange(len(records))
+            draws = keys(key(self._base, mark.passes, 0), mark.offset + places)
+            order = np.lexsort((draws, places // window)).tolist()
+            records = [records[n] for n in order]
+            lengths = [lengths[n] for n in order] if lengths else lengths
+        ends = tuple(chunks[n].end if n in chunks else old for n, old in enumerate(mark.places))
+        self._mark, self._records, self._lengths = mark, records, lengths
+        self._next = mark._replace(offset=mark.offset + len(records), places=ends)
+        self._checksum = zlib.crc32(repr([end[:4] for end in ends]).encode())
+
+    def _chunks(self, counts: dict[int, int]) -> dict[int, Chunk]:
+        ranks, name = self._ranks, self.shards.name
+        if self._width == 1:
+            # While one rank read for all, the others would only wait.
+            chunk = self._lanes[0].read(counts[0], self._measure)
+            own = chunk.end[:4], hash(tuple(chunk.lengths))
+            if len(set(ranks.exchange(f"reading {name}", own))) > 1:
+                raise ranks_differ(name, f"after its record {self._next.offset:,}")
+            return {0: chunk}
+        read = {
+            lane: self._lanes[lane].read(count, self._measure)
+            for lane, count in counts.items()
+            if lane % ranks.size == ranks.rank
+        }
+        chunks = {n: c for part in ranks.exchange(f"reading {name}", read) for n, c in part.items()}
+        if ranks.size > 1 and not self._next.passes and any(c.firsts for c in chunks.values()):
+            self._witness(chunks)
+        return chunks
+
+    def _witness(self, chunks: dict[int, Chunk]) -> None:
+        """A second rank reads each shard's first record, in case their lists of files differ."""
+        ranks, name = self._ranks, self.shards.name
+        wrong = [
+            shard
+            for lane, chunk in chunks.items()
+            if (lane + 1) % ranks.size == ranks.rank
+            for shard, first in chunk.firsts.items()
+            if self.shards.beginning(shard, 1, shard_key(shard, 0)) != first
+        ]
+        if found := list(chain(*ranks.exchange(f"comparing the shards of {name}", wrong))):
+            raise ranks_differ(name, f"in its shard {min(found)}")
+
+    def _end_pass(self, mark: Mark) -> None:
+        whole = mark.offset, sum(place.finished for place in mark.places)
+        if mark.whole and whole != mark.whole:
+            raise raised_on_all_ranks(
+                InputError(
+                    f"Pass {mark.passes + 1} over {self.shards.name} gave other records than the "
+                    f"first ({whole[0]:,} and {mark.whole[0]:,} of them). {SAME_EACH_TIME}"
+                )
+            )
+        if not mark.offset:
+            raise raised_on_all_ranks(empty(self.shards.name))
+        self._go_to(Mark(mark.passes + 1, 0, (Place(),) * self._width, whole))
+
+
+def _in_turns(lists: list[list[Any]]) -> list[Any]:
+    if len(lists) == 1:
+        return lists[0]
+    return [item for turn in zip_longest(*lists) for item in turn if item is not None]

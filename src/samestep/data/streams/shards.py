@@ -1,0 +1,146 @@
+"""Opens a stream's shards, at their start or at a saved state, and checks how it begins."""
+
+import copy
+import weakref
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Protocol, TypeVar
+
+from samestep.data.streams import compat, states
+from samestep.data.streams.records import Freezer
+from samestep.data.streams.stream import Stream, opened
+from samestep.errors import InputError, raised_on_all_ranks
+from samestep.rng.generators import preserved, seed_all
+
+T = TypeVar("T")
+
+_PROBED = 32
+SAME_EACH_TIME = (
+    "A stream must give the same records each time. Sort its files, leave shuffling to "
+    "`shuffle_buffer`, and move random changes to `Stream(..., decode=)`."
+)
+
+# By id, each stateful object that has not been rewound: its first state, and who reads it now.
+# After an error or an interrupt, the next run must not take the place it was left at for its start.
+_in_use: dict[int, tuple[Any, object]] = {}
+
+
+class Ranks(Protocol):
+    rank: int
+    size: int
+
+    def exchange(self, tag: str, payload: T) -> list[T]: ...
+
+
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def empty(name: str) -> InputError:
+    return InputError(f"{name.capitalize()} is empty. Check its path, split and filters.")
+
+
+def ranks_differ(name: str, where: str) -> Exception:
+    return raised_on_all_ranks(
+        InputError(
+            f"The ranks read different records from {name}, {where}, so the steps would follow "
+            "the layout. Either it shards itself by rank, or the ranks' files or seeds differ. "
+            "Give every rank the whole stream; samestep shares it out."
+        )
+    )
+
+
+class Reading:
+    """One pass over one shard. As in torchdata, the iterable or its iterator may have the state."""
+
+    def __init__(self, iterable: Any, state: Any) -> None:
+        self._holder = iterable if is_stateful(iterable) else None
+        if self._holder is not None and state is not None:
+            iterable.load_state_dict(state)
+        self.records: Iterator[Any] = iter(iterable)
+        if self._holder is None and is_stateful(self.records):
+            self._holder = self.records
+            if state is not None:
+                self._holder.load_state_dict(state)
+
+    def state(self) -> str | None:
+        return None if self._holder is None else states.dumps(self._holder.state_dict())
+
+
+class Shards:
+    """Without `splits`, the whole stream is the only one."""
+
+    def __init__(self, stream: Stream, name: str, *, splits: bool) -> None:
+        self.name, self.records = name, stream.records
+        self._stream, self._splits = stream, splits
+        self._is_of_datasets = compat.is_of_datasets(source := stream.records)
+        self.count = 1
+        if self._is_of_datasets and (nodes := compat.nodes_of(source)) > 1:
+            raise InputError(
+                f"{name.capitalize()} shards itself by rank: `split_dataset_by_node` has split it "
+                f"in {nodes}, so the steps would follow the layout. Remove that call; samestep "
+                "shares the stream out."
+            )
+        if splits and stream.shards is not None:
+            self.count = len(stream.shards)
+        elif splits and self._is_of_datasets and compat.is_its_shards(source):
+            self.count = source.num_shards
+        self.is_shared_object = is_stateful(source) and not self._is_of_datasets
+        """Whether all readings move one position, in the user's object."""
+        self._start, self._claim = None, object()
+        if self.is_shared_object:
+            earlier = _in_use.get(id(source))
+            self._start = earlier[0] if earlier else copy.deepcopy(source.state_dict())
+            _in_use[id(source)] = self._start, self._claim
+            with suppress(TypeError):  # A class with slots takes no weak reference.
+                weakref.finalize(source, _in_use.pop, id(source), None)
+
+    def require_unmoved(self) -> None:
+        if self.is_shared_object and not self._holds_claim:
+            raise InputError(
+                f"{self.name.capitalize()} has one position, and an evaluation or another run has "
+                "moved it, so records would be repeated or skipped. Give each an object of its own."
+            )
+
+    @property
+    def _holds_claim(self) -> bool:
+        return _in_use.get(id(self.records), (None, None))[1] is self._claim
+
+    def open(self, shard: int, state: str | None = None) -> Reading:
+        source, shards = self._stream.records, self._stream.shards
+        if shards is not None and self._splits:
+            source = source(shards[shard])
+        elif shards is not None:
+            source = Stream(source, shards=shards)
+        elif self.count > 1:
+            source = source.shard(num_shards=self.count, index=shard)
+        source = opened(source)
+        if compat.is_of_datasets(source):
+            source = compat.unread(source)
+        return Reading(source, copy.deepcopy(self._start) if state is None else states.loads(state))
+
+    def rewind(self) -> None:
+        """Leave the user's object as it was found."""
+        if self._holds_claim:
+            del _in_use[id(self.records)]
+            self.records.load_state_dict(copy.deepcopy(self._start))
+
+    def beginning(self, shard: int, records: int, key: int) -> list[int]:
+        """Checksums of a shard's first records, with the global generators at `key`."""
+        seed_all(key)
+        return list(map(zlib.crc32, map(Freezer(), islice(self.open(shard).records, records))))
+
+    def probe(self, ranks: Ranks) -> None:
+        """Stop one that begins differently each time, or on each rank. Every rank must call."""
+        if not self.count:
+            raise empty(self.name)
+        with preserved():
+            first, second = (self.beginning(0, _PROBED, key) for key in (1, 2))
+        answers = ranks.exchange(f"opening {self.name}", (first == second, self.count, first))
+        if not all(answer[0] for answer in answers):
+            problem = f"Two readings of {self.name} began with different records."
+            raise raised_on_all_ranks(InputError(f"{problem} {SAME_EACH_TIME}"))
+        if any(answer != answers[0] for answer in answers):
+            raise ranks_differ(self.name, "at its start")
