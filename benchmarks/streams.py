@@ -31,13 +31,13 @@ from benchmarks.processes import Job
 from benchmarks.scale import Finding
 
 _BATCH, _BUFFER, _WIDTH = 256, 2000, 128
-_SHARDS, _ROWS, _ROW_GROUP = 16, 2048, 512
+_SHARDS, _ROWS, _ROW_GROUP = 16, 6144, 1024
 _WARM_UP = 8
 _TARGET = 0.9
 
 
 def measure(settings: Settings) -> list[Finding]:
-    rows, findings = _ROWS // 8 if settings.quick else _ROWS, []
+    rows, findings = _ROWS // 16 if settings.quick else _ROWS, []
     with tempfile.TemporaryDirectory() as name:
         for form in ("parquet", "json"):
             files = _write(Path(name), form, _SHARDS, rows)

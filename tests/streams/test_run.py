@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import samestep as ss
 from samestep.data.streams import compat
+from samestep.data.streams.tables import TableRows
 from samestep.errors import CheckpointError, InputError
 from tests.streams import support
 from tests.streams.support import Records, Seekable, length, rank, record, sharded, steps_of
@@ -271,6 +272,7 @@ def test_streams_of_datasets(change, ranks, tmp_path):
     support.write_shards(tmp_path)
     make = partial(from_datasets, tmp_path, change)
     assert compat.is_its_shards(make()) == (change in ("plain", "mapped"))
+    assert compat.is_plain_table(make()) == (change == "plain")
     ids = sorted(each["id"] for each in make())
     plan = {"batch_size": {1: 50, 7: len(ids) - 300 or 1, 8: 50}, "steps": 12, "shuffle_buffer": 30}
     whole, run = steps_of(make, **plan), {"directory": tmp_path / "run"}
@@ -279,6 +281,17 @@ def test_streams_of_datasets(change, ranks, tmp_path):
     with pytest.warns() if change == "shuffled" else no_warning():
         found |= steps_of(make, run=run, **plan)
     assert found == whole
+
+
+def test_tables_give_the_records_that_datasets_does(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [{"a": [n] * (n % 3), "b": {"c": str(n) if n % 5 else None}} for n in range(700)]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet", batch_size=300)
+    data = datasets.load_dataset("parquet", data_dir=str(tmp_path), split="train", streaming=True)
+    assert compat.is_plain_table(data)
+    for start in (0, 255, 256, 601, 700):
+        (tables := TableRows(data)).load_state_dict({"rows": start})
+        assert list(tables) == list(data)[start:] == rows[start:]
 
 
 def no_warning():

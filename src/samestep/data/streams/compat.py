@@ -33,6 +33,24 @@ def is_its_shards(dataset: Any) -> bool:
     return type(layer).__name__ in _READERS and not getattr(dataset, "_shuffling", None)
 
 
+def is_plain_table(dataset: Any) -> bool:
+    """Whether its records are the rows of its Arrow tables, with nothing decoded or mapped."""
+    layer = getattr(dataset, "_ex_iterable", None)
+    while type(layer).__name__ == "SelectColumnsIterable":
+        layer = getattr(layer, "ex_iterable", None)
+    is_arrow = type(layer).__name__ == "ArrowExamplesIterable"
+    is_formatted = getattr(dataset, "_formatting", True)
+    return is_arrow and not is_formatted and _is_plain(dataset.features)
+
+
+def _is_plain(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return all(map(_is_plain, feature.values()))
+    if type(feature).__name__ in ("List", "LargeList"):
+        return _is_plain(feature.feature)
+    return type(feature).__name__ in ("Value", "ClassLabel")
+
+
 def unread(dataset: Any) -> Any:
     """A copy with a position of its own, at the start."""
     dataset = copy.copy(dataset)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from samestep.data.streams import compat, states
 from samestep.data.streams.records import Freezer
 from samestep.data.streams.stream import Stream, opened
+from samestep.data.streams.tables import TableRows
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.rng.generators import preserved, seed_all
 
@@ -116,6 +117,7 @@ class Shards:
             source = Stream(source, shards=shards)
         elif self.count > 1:
             source = source.shard(num_shards=self.count, index=shard)
+            source = TableRows(source) if compat.is_plain_table(source) else source
         source = opened(source)
         if compat.is_of_datasets(source):
             source = compat.unread(source)
