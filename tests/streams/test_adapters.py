@@ -71,6 +71,48 @@ def test_lightning(kind, ranks, tmp_path):
         fitted(kind, tmp_path, limit_train_batches=3)
 
 
+def test_lightning_goes_on_in_a_second_fit_with_workers_and_validation(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    import torch
+    from torch.utils.data import DataLoader
+
+    from samestep.lightning import SameStepStrategy
+    from tests.streams.support import Seekable, collate
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), {}
+            self.validated = []
+
+        def training_step(self, batch):
+            self.seen[self.global_step + 1] = sorted(batch[0].tolist())
+            return (self.weight * batch[1]).mean()
+
+        def validation_step(self, batch):
+            self.validated.append(self.global_step)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    options, module = {"batch_size": 50, "shuffle_buffer": 30, "seed": 0}, Module()
+    trainer = lightning.Trainer(
+        strategy=SameStepStrategy(**options, audit=False),
+        accelerator="cpu",
+        max_steps=6,
+        val_check_interval=4,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+    )
+    train = DataLoader(Seekable(331), 50, collate_fn=collate, num_workers=1)
+    trainer.fit(module, train, DataLoader([0]))
+    trainer.fit_loop.epoch_loop.max_steps = 13
+    trainer.fit(module, train, DataLoader([0]))
+    assert module.seen == steps_of(partial(Seekable, 331), steps=13, **options)
+    assert module.validated == [4, 8, 12]
+
+
 def trained(kind, folder, resume=None):
     from tests.transformers_adapter.support import records, tagging_trainer
 
