@@ -79,6 +79,8 @@ def make_model(kind="gpt2", dropout=0.0, **changes):
         "gpt2": rates | {"n_embd": 8},
         "llama": wide | {"attention_dropout": dropout},
         "mixtral": wide | {"num_local_experts": 3, "experts_implementation": "eager"},
+        "roberta": {"hidden_size": 8, "intermediate_size": 8, "is_decoder": True},
+        "llama4_text": wide | {"moe_layers": [], "intermediate_size_mlp": 8, "no_rope_layers": [0]},
         "bloom": {"hidden_size": 8},
     }[kind]
     settings = own | {"num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}

@@ -5,6 +5,7 @@ import json
 import lightning as L
 import pytest
 import torch
+import transformers
 from torch.utils.data import DataLoader
 
 import samestep as ss
@@ -100,6 +101,26 @@ def test_trainer(ranks, tmp_path, processes, options):
         assert_same(found, padded(make_model(dropout=0.2))[0], 1e-5)
         assert loss == pytest.approx(held_out_loss(found, samples(7, 1)), rel=1e-5)
         assert tokens == 2 * sum(support.lengths_of(samples()))
+
+
+def test_trainer_keeps_the_labels_that_its_collator_makes(tmp_path):
+    def weights(packed):
+        # Token 5 is padding to this tokenizer, so the collator leaves it out of the labels.
+        tokenizer = with_trl.tokenizer()
+        tokenizer.pad_token = "w0"
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        trainer = trainer_of(tmp_path, make_model(), data_collator=collator, packed=packed)
+        trainer.train_dataset = [{"input_ids": each["input_ids"]} for each in samples()]
+        trainer.train()
+        return support.weights(trainer.model)
+
+    assert_same(weights(packed=True), weights(packed=False), 1e-5)
+
+
+def test_trainer_refuses_a_head_that_trains_on_first_tokens(tmp_path):
+    model = transformers.GPT2ForTokenClassification(make_model().config)
+    with pytest.raises(ss.SamestepError, match="first label"):
+        trainer_of(tmp_path, model)
 
 
 def test_a_step_that_is_one_micro_batch_is_audited_too(tmp_path):

@@ -175,6 +175,33 @@ def test_samples_that_see_each_other_stop_the_run(make, loss, collate, micro_tok
     assert_same(support.weights(model), support.weights(make()), 0)
 
 
+def test_a_model_that_counts_positions_from_elsewhere_stops_until_they_are_shifted():
+    off = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "pad_token_id": 0}
+    with pytest.raises(ss.SamestepError, match="other positions"):
+        train(make_model("roberta", **off))
+
+    def shifted(model, batch):
+        return by_token(model, batch | {"position_ids": batch["position_ids"] + 1})
+
+    assert_same(train(make_model("roberta", **off), shifted)[0], reference("roberta", **off))
+
+
+def test_a_model_that_follows_the_column_only_in_wide_rows_stops():
+    """Its rows are narrow in the first steps."""
+    data = sorted(samples(60), key=lambda sample: len(sample["input_ids"]))
+    plan = make_plan(data, batch_size=10, shuffle=False)
+    model = make_model("llama4_text", floor_scale=33, attn_scale=1.0)
+    with pytest.raises(ss.SamestepError, match=r"Step [2-6] .* see each other"):
+        train(model, data=data, plan=plan)
+
+
+def test_a_leak_is_found_where_only_the_shortest_sample_has_a_target():
+    data = [{"input_ids": [3] * n, "labels": [-100] * n} for n in (5, 6, 7)]
+    data.append({"input_ids": [1, 2], "labels": [1, 2]})
+    with pytest.raises(ss.SamestepError, match="see each other"):
+        train(make_model("bloom"), data=data)
+
+
 def test_a_model_that_takes_no_wide_row_is_audited_and_given_none():
     def loss(model, batch):
         assert batch["labels"].shape[1] <= support.LONGEST
@@ -267,3 +294,11 @@ def test_a_compiled_model_gets_a_few_shapes(is_in_state):
     )
     assert 0 < len(graphs) <= (4 if is_in_state else 6)
     assert_same(support.weights(model), whole_batches(make_model("own"), data, plan))
+
+
+def test_rotary_frequencies_that_follow_the_width_stop_the_run():
+    """They come back in another type than the model's."""
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = make_model("llama", max_position_embeddings=16, rope_parameters=rope)
+    with pytest.raises(ss.SamestepError, match="No weight was changed"):
+        train(model)

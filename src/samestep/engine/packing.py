@@ -57,9 +57,10 @@ def packing_for(plan: PlanSpec, source: Source, workers: Workers, modules: Modul
     collation = collation_of(source, workers)
     if collation is Collation.PADDED or source.collate is None:
         raise InputError(
-            "`packed=True` counts real tokens, but the `collate` function does not pack its "
+            "`packed=True` counts real tokens, but the collate function does not pack its "
             "samples, so a micro-batch could be far larger than its limit. Pass `samestep.pack` "
-            "as that function, or remove `packed`."
+            "in its place, and if it makes the labels, put those in the samples. Or remove "
+            "`packed`."
         )
     configs = [config for each in modules.all if (config := vars(each).get("config")) is not None]
     kernels = " ".join(str(getattr(config, "_attn_implementation", "")) for config in configs)

@@ -112,7 +112,7 @@ def has_moved(before: Tensor, after: Tensor, *, exactly: bool = False) -> bool:
     if exactly or before.shape != after.shape or not before.is_floating_point():
         return not is_equal(before, after)
     rounding = 4 * torch.finfo(before.dtype).eps if before.itemsize > 2 else 0
-    return not torch.allclose(before, after, rounding, 0, equal_nan=True)
+    return not torch.allclose(before, after.to(before), rounding, 0, equal_nan=True)
 
 
 class Writes:

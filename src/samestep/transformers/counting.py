@@ -33,9 +33,8 @@ class Counter:
     ) -> None:
         """Label smoothing is a loss function too. `is_custom`: `compute_loss` is overridden."""
         self._count = count
-        model = getattr(model, "_orig_mod", model)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._shifts = _shifts_labels(model)
+        model = unwrapped(model)
+        self._shifts = shifts_labels(model)
         self._counts_labels = self._shifts or has_loss_function or _averages_over_labels(model)
         self._is_doubtful = is_custom or not self._counts_labels
         # It may take the count from `**kwargs` only to drop it, so this stays a guess.
@@ -82,6 +81,12 @@ class Counter:
                 'weighted wrongly. Say which it is: `count=lambda batch: len(batch["labels"])` '
                 f'for samples, or `(batch["labels"]{shift} != -100).sum()` for labels.'
             )
+
+
+def unwrapped(model: Any) -> Any:
+    """From `torch.compile` and PEFT."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def number_of_samples(batch: Any) -> int:
@@ -133,7 +138,7 @@ def _class_names(model: nn.Module) -> list[str]:
     return [kind.__name__ for kind in type(model).__mro__]
 
 
-def _shifts_labels(model: nn.Module) -> bool:
+def shifts_labels(model: nn.Module) -> bool:
     config, names = getattr(model, "config", None), _class_names(model)
     family = getattr(config, "model_type", None)
     is_lone_decoder = any(name.endswith("ForCausalLM") for name in names) and (

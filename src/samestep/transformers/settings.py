@@ -6,11 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from transformers import (
-    DataCollatorWithPadding,
     Seq2SeqTrainer,
     Trainer,
     TrainingArguments,
-    default_data_collator,
 )
 
 from samestep.arguments import Integers
@@ -131,11 +129,6 @@ def batching_of(loader: Any) -> Any:
 
 def sampler_name(batching: Any) -> str:
     return type(getattr(batching, "sampler", batching)).__name__
-
-
-def has_default_collator(trainer: Any) -> bool:
-    collator = trainer.data_collator
-    return collator is default_data_collator or type(collator) is DataCollatorWithPadding
 
 
 def micro_limits(loader: Any, given: Limits, lengths: Integers | None) -> Limits:

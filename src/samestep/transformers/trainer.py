@@ -15,7 +15,6 @@ from samestep.arguments import Limit
 from samestep.data.feed import Feed
 from samestep.data.groups import group_sizes
 from samestep.data.history import History, checked_noise
-from samestep.data.pack import pack
 from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.planned import PlannedStep
 from samestep.data.prefetch import Workers
@@ -30,7 +29,7 @@ from samestep.integrations.plans import source_sizes
 from samestep.integrations.steps import adapter_settings
 from samestep.losses.terms import Loss, require_loss
 from samestep.modules.wrappers import Modules
-from samestep.transformers import compat, predicting, reporting, settings, sharding
+from samestep.transformers import compat, packing, predicting, reporting, settings, sharding
 from samestep.transformers.counting import Counter, as_divisor, input_tokens
 from samestep.transformers.gathering import Gathering
 from samestep.transformers.objective import Objective
@@ -128,8 +127,8 @@ class SameStepTrainer(Trainer):
         self._training_step: Callable[..., Any] | None = None
         self._give_up: Callable[[], None] | None = None
         super().__init__(*trainer_arguments, **trainer_keywords)
-        if packed and settings.has_default_collator(self):
-            self.data_collator = pack
+        if packed:
+            packing.prepare(self)
         self._gathering = Gathering(self, self._files_of_sums)
         settings.refuse_unsupported(self)
         if loss is not None:
@@ -301,7 +300,7 @@ class SameStepTrainer(Trainer):
 
     def _collate_of(self, loader: Any) -> Any:
         """That of the training steps."""
-        return loader.collate_fn
+        return packing.collate_of(self, loader) if self._limits.packed else loader.collate_fn
 
     def _own_loss(self) -> Loss | None:
         """What takes the place of `compute_loss`, in training and in evaluation."""

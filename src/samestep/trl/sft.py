@@ -1,15 +1,14 @@
 """`SameStepSFTTrainer`."""
 
 import copy
-from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling, SFTTrainer
 
-from samestep.data.pack import pack
 from samestep.errors import InputError
+from samestep.transformers import packing
 from samestep.trl import compat
 from samestep.trl.base import TRLMixin, has_noise, lengths_in
 
@@ -59,10 +58,10 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
             not self._limits.packed
             or type(self.data_collator) is not DataCollatorForLanguageModeling
         ):
-            return loader.collate_fn
+            return super()._collate_of(loader)
         collator: Any = copy.copy(self.data_collator)
         collator.padding_free, collator.pad_to_multiple_of = False, None
-        return partial(_packed, collator)
+        return packing.after(collator)
 
     def _targets(self, batch: Any) -> Tensor:
         labels: Tensor = batch.get("shift_labels", batch["labels"][..., 1:])
@@ -94,9 +93,3 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
             rows, width = (1, lengths.sum()) if self.padding_free else (len(lengths), lengths.max())
             compat.set_tokens_seen(self, before + rows * -(-int(width) // multiple) * multiple)
         return loss
-
-
-def _packed(collator: Any, samples: list[Any]) -> dict[str, Any]:
-    """TRL's collator says what each sample's tokens and labels are."""
-    alone = (collator([sample]) for sample in samples)
-    return pack([{name: each[name][0] for name in ("input_ids", "labels")} for each in alone])

@@ -12,7 +12,7 @@ from samestep.distributed.communicator import Communicator
 from samestep.engine.audit.cuts import NO_GRADIENT, compare_cuts
 from samestep.engine.audit.effects import Effects, find_effects, find_own_generator
 from samestep.engine.audit.groups import fixed_statistics
-from samestep.engine.audit.packing import with_packing
+from samestep.engine.audit.packing import widest_row, with_packing
 from samestep.engine.audit.probe import Probe, Trial
 from samestep.engine.audit.samples import Rows, Samples
 from samestep.engine.audit.state import IteratorUsed, State
@@ -29,6 +29,7 @@ from samestep.rng.generators import preserved
 
 _MOST_AUDITS, _MOST_RETRIES, _CHOICES_IN_A_STEP = 8, 3, 3
 _FIRST_REPEAT, _REPEAT_FACTOR = 16, 4
+_WIDTH_MARGIN = 1.5
 # Of all that a forward pass allocates, which is well above its peak.
 _BYTES_FOR_MANY, _MANY_ROWS = 32 << 20, 256
 
@@ -62,6 +63,8 @@ class Auditor:
         self._due: set[Any] = set()
         self._due_at: dict[Any, tuple[int, int]] = {}
         """For each function, the step to look again at, and the wait if a part weighed 0."""
+        self._widths: dict[Any, int] = {}
+        """For each function, the packed rows that it was tried on."""
         self._audited: PlannedStep | None = None
         self.saw_noise = False
         self._audits = self._retries = self._choices = 0
@@ -76,8 +79,12 @@ class Auditor:
             return
         assert isinstance(step, PlannedStep)
         due_at, wait = self._due_at.get(code, (0, 0))
-        if not is_new and step.number < due_at:
+        cut, layout = step.feed.step(step.number), step.feed.layout
+        is_wider = cut.is_packed and widest_row(cut, layout) > self._widths.get(code, 0)
+        if not (is_new or is_wider) and step.number < due_at:
             return
+        if is_wider:
+            self._widths[code] = widest_row(cut, layout, _WIDTH_MARGIN)
         self._audited = step
         if len(step.samples()) < 2:
             self._findings.suppose(undecided("a step has one sample"))
@@ -138,7 +145,7 @@ class Auditor:
                 findings += find_own_generator(probe, rows)
                 found = compare_cuts(probe, rows, definition)
                 if step.feed.layout.packing:
-                    found = with_packing(probe, rows, found, definition)
+                    found = with_packing(probe, rows, found, self._widths[self._code], definition)
                 findings += found
                 if not any(each.is_fault for each in findings) and not state.modules.has_shards:
                     # A `Joint` promises the memory of one micro-batch.

@@ -82,6 +82,11 @@ class Samples:
         # A model may take no row as wide as those are when packed.
         return found + [tuple(order[:2])] * bool(self._step.feed.layout.packing)
 
+    def length_of(self, row: int) -> int:
+        """The plan must have lengths."""
+        lengths: Any = self._cut.samples.lengths
+        return int(lengths[self._positions[row]])
+
     def are_alike(self, rows: Sequence[int]) -> bool:
         """Whether they have one shape, and so need no padding."""
         return len({self._shapes[row] for row in rows}) == 1

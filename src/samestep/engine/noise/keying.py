@@ -37,7 +37,11 @@ from samestep.rng.generators import preserved
 _MOST_LESSONS = 3
 """For one draw in one step."""
 _UNKEYED = nullcontext()
-_CHANGING = Rule(Tie.NONE, problem="its shape, or how often it is made, follows the whole batch")
+_CHANGING = Rule(
+    Tie.NONE,
+    problem="its shape, or how often it is made, follows the whole batch; or its samples are "
+    "packed, and their `lengths` are not exact",
+)
 
 
 class Keying:

@@ -23,7 +23,7 @@ _PACKED = Rule(
     Tie.NONE,
     problem="it has so many values for one sample and so many for the next, with no padding (write "
     "`dropout(x)[mask]`, not `dropout(x[mask])`; samples that are packed end to end need the "
-    "plan's `lengths`, and one value for each unit of length)",
+    "plan's exact `lengths`, and one value for each unit of length)",
 )
 
 
