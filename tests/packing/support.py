@@ -84,10 +84,10 @@ def make_model(kind="gpt2", dropout=0.0, **changes):
         "bloom": {"hidden_size": 8},
     }[kind]
     settings = own | {"num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
+    settings["max_position_embeddings"] = 4 * LONGEST
     config = transformers.AutoConfig.for_model(
         kind,
         vocab_size=VOCABULARY,
-        max_position_embeddings=4 * LONGEST,
         initializer_range=0.3,
         bos_token_id=0,
         eos_token_id=0,

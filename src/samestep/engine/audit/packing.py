@@ -45,8 +45,11 @@ def with_packing(
     # Noise that is not held still differs in rows of another shape.
     is_held = not probe.measure(rows, Trial()).is_free
     # A sample with few targets, or none, would show nothing.
-    telling = next((n for n in rows if probe.gradient([(n,)], Trial()).scale > 0), rows[-1])
-    alone, filled = [(telling,)], Trial(form=Form(filling=_FILLING))
+    telling = next(
+        (n for n in reversed(rows) if probe.gradient([(n,)], Trial()).scale > 0), rows[-1]
+    )
+    alone: list[Rows] = [(telling,)]
+    filled = Trial(form=Form(filling=_FILLING))
     may_fill = is_held and packing.is_ours and packing.may_fill
     if may_fill and beyond_rounding(probe, (alone, Trial()), (alone, filled)):
         return [_filling(definition)]
@@ -67,9 +70,9 @@ def with_packing(
 
 
 def _differs_in_copies(probe: Probe, row: int, copies: int, form: Form) -> bool:
-    apart, together = ([(row,)] * copies, Trial()), ([(row,) * copies], Trial(form=form))
+    apart: list[Rows] = [(row,)] * copies
     try:
-        return beyond_rounding(probe, apart, together)
+        return beyond_rounding(probe, (apart, Trial()), ([(row,) * copies], Trial(form=form)))
     except Exception as error:
         if is_out_of_memory(error) and probe.state.modules.has_shards:
             raise
