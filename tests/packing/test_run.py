@@ -296,9 +296,24 @@ def test_a_compiled_model_gets_a_few_shapes(is_in_state):
     assert_same(support.weights(model), whole_batches(make_model("own"), data, plan))
 
 
-def test_rotary_frequencies_that_follow_the_width_stop_the_run():
-    """They come back in another type than the model's."""
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model = make_model("llama", max_position_embeddings=16, rope_parameters=rope)
-    with pytest.raises(ss.SamestepError, match="No weight was changed"):
-        train(model)
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [3.0, 3.0]}
+
+
+def with_rope(rope, threshold):
+    rope = rope | {"factor": 2.0, "rope_theta": 1e4, "original_max_position_embeddings": threshold}
+    return make_model("llama", max_position_embeddings=threshold, rope_parameters=rope)
+
+
+@pytest.mark.parametrize("run", [train, padded])
+@pytest.mark.parametrize("rope", [LONG_ROPE, {"rope_type": "dynamic"}])
+def test_rotary_frequencies_that_follow_the_longest_sample_stop_the_run(run, rope):
+    with pytest.raises(ss.SamestepError, match="changes the rotary frequencies"):
+        run(with_rope(rope, 16), micro_tokens=40)
+
+
+@pytest.mark.parametrize(("threshold", "shortest"), [(20, 1), (4, 5)])
+def test_samples_on_one_side_of_its_threshold_train(threshold, shortest):
+    data = [each for each in samples() if len(each["input_ids"]) >= shortest]
+    expected = whole_batches(with_rope(LONG_ROPE, threshold), data, make_plan(data))
+    found, _ = padded(with_rope(LONG_ROPE, threshold), data=data, micro_tokens=40)
+    assert_same(found, expected, 1e-5)

@@ -21,7 +21,7 @@ from samestep.engine.audit.groups import GroupAuditor
 from samestep.engine.compat import require_known_torch
 from samestep.engine.experts import Experts
 from samestep.engine.external_parameters import ExternalParameters
-from samestep.engine.findings import COUPLED, Findings
+from samestep.engine.findings import COUPLED, PADDING, Findings
 from samestep.engine.gradients import Gradients
 from samestep.engine.hooks import GradientHooks
 from samestep.engine.job import Job
@@ -42,6 +42,7 @@ from samestep.engine.passes import (
     Training,
     require_denominators,
 )
+from samestep.engine.rotary import Rotary
 from samestep.engine.side_effects import SideEffects
 from samestep.engine.step_gradient import StepGradient, explain_no_update
 from samestep.engine.tensor_parallel import (
@@ -120,6 +121,7 @@ class StepEngine:
         self._keying = Keying(comm, self.findings, self.side_effects, self.external)
         self._group_auditor = GroupAuditor(comm, self.findings, self.side_effects, self.external)
         self._experts = Experts(is_accepted=COUPLED in settings.accept)
+        self._rotary = Rotary()
         self._schedule = Schedule(settings.name)
         self._proven_calls: set[Call] | None = None
         self.steps = 0
@@ -215,6 +217,7 @@ class StepEngine:
                 job.modules.unsynced(),
                 self._splits(job.modules),
                 self._balancing(job.modules, job.step),
+                self._rotary_checks(job),
                 torch.set_grad_enabled(True),
             ):
                 if thorough:
@@ -465,6 +468,11 @@ class StepEngine:
         if not self._experts.are_in(modules):
             return _NOTHING
         return self._experts.balancing(lambda: step is not None and step.is_cut)
+
+    def _rotary_checks(self, job: Job) -> AbstractContextManager[None]:
+        if not self._rotary.is_in(job.modules) or PADDING in self._settings.accept:
+            return _NOTHING
+        return self._rotary.watching(job.step)
 
     def _forward_checks(self, job: Job) -> AbstractContextManager[None]:
         if job.modules.sharded and self._comm.size > 1:
