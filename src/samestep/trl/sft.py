@@ -1,16 +1,15 @@
 """`SameStepSFTTrainer`."""
 
 import copy
-from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling, SFTTrainer
 
-from samestep.data.pack import pack
 from samestep.data.streams.stream import is_stream
 from samestep.errors import InputError
+from samestep.transformers import packing
 from samestep.trl import compat
 from samestep.trl.base import TRLMixin, has_noise, lengths_in
 
@@ -64,10 +63,10 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
             not self._limits.packed
             or type(self.data_collator) is not DataCollatorForLanguageModeling
         ):
-            return loader.collate_fn
+            return super()._collate_of(loader)
         collator: Any = copy.copy(self.data_collator)
         collator.padding_free, collator.pad_to_multiple_of = False, None
-        return partial(_packed, collator)
+        return packing.after(collator)
 
     def _targets(self, batch: Any) -> Tensor:
         labels: Tensor = batch.get("shift_labels", batch["labels"][..., 1:])
@@ -103,9 +102,3 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
 
 def _length(record: Any) -> int:
     return max(len(record["input_ids"]), 1)
-
-
-def _packed(collator: Any, samples: list[Any]) -> dict[str, Any]:
-    """TRL's collator says what each sample's tokens and labels are."""
-    alone = (collator([sample]) for sample in samples)
-    return pack([{name: each[name][0] for name in ("input_ids", "labels")} for each in alone])
