@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import closing
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,7 @@ def main(
     if over:
         link.use(over)
     prepare(device)
-    from benchmarks import compiling, report, saving, scale, streams
+    from benchmarks import compiling, report, saving, scale
     from benchmarks.cases import CASES, Settings
     from benchmarks.processes import JobError
     from benchmarks.race import race
@@ -131,7 +132,7 @@ def main(
         if name in _FINDINGS:
             findings = {
                 "recompiles": compiling.measure,
-                "streams": streams.measure,
+                "streams": lambda given: import_module("benchmarks.streams").measure(given),
                 "save": partial(saving.measure, device=device),
                 "scale": scale.measure,
             }[name](settings)

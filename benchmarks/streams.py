@@ -31,7 +31,7 @@ from benchmarks.processes import Job
 from benchmarks.scale import Finding
 
 _BATCH, _BUFFER, _WIDTH = 256, 2000, 128
-_SHARDS, _ROWS, _ROW_GROUP = 16, 6144, 1024
+_SHARDS, _ROWS, _ROW_GROUP = 16, 4096, 1024
 _WARM_UP = 8
 _TARGET = 0.9
 

@@ -147,3 +147,9 @@ def test_stock_frameworks_are_exact_on_tidy_data_and_the_adapters_on_all():
     for name, _, control, _, *untidy in rows:
         assert float(control) < 1e-12
         assert all((float(value) < 1e-12) == ("SameStep" in name) for value in untidy)
+
+
+def test_streams_race_their_peer_and_grow(tmp_path):
+    pytest.importorskip("datasets")
+    findings = quick(tmp_path, "streams", 1)[1]["streams"]
+    assert [bool(finding["target"]) for finding in findings] == [True, True, False, False]
