@@ -137,7 +137,7 @@ class EagerDraws:
 def compiled_frames() -> int:
     """How often dynamo has begun to compile in this process."""
     module = sys.modules.get("torch._dynamo.convert_frame")
-    return sum(module.FRAME_COMPILE_COUNTER.values()) if module else 0
+    return sum(getattr(module, "FRAME_COMPILE_COUNTER", {}).values())
 
 
 def forget_compiled_code() -> None:
