@@ -94,6 +94,13 @@ def test_the_cut_keeps_its_limits(lengths, processes, tokens, rows, kind, is_fix
 
 
 @pytest.mark.parametrize("has_rows", [True, False])
+def test_a_sample_that_is_longer_than_any_fixed_shape_goes_alone(has_rows):
+    packing = Packing(widest=16, has_rows=has_rows, fixed=Fixed(8, 16, 32))
+    [pieces] = cut(3, np.array([5, 99, 3]), Layout(packing=packing))
+    assert [piece.positions.tolist() for piece in pieces] == [[1], [0, 2]]
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
 @pytest.mark.parametrize("processes", [1, 3, 8])
 def test_ranks_get_even_work_near_the_ideal(processes, has_rows):
     lengths = np.random.default_rng(0).lognormal(2.6, 0.7, 64 * processes).astype(np.int64) + 1

@@ -175,6 +175,7 @@ def _in_fixed_shapes(own: Places, sizes: list[int], layout: Layout) -> list[Plac
 
     while longest := left.longest:
         fitting = [(rows, width) for rows, width in shapes if longest <= width]
+        fitting = fitting or [(1, longest)]  # A stream's first steps had none so long.
         if packing.has_rows:
             fitting = [shape for shape in fitting if shape[1] == fitting[0][1]]
         rows, width = max(fitting, key=worth)
