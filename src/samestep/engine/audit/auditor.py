@@ -29,7 +29,6 @@ from samestep.rng.generators import preserved
 
 _MOST_AUDITS, _MOST_RETRIES, _CHOICES_IN_A_STEP = 8, 3, 3
 _FIRST_REPEAT, _REPEAT_FACTOR = 16, 4
-_WIDTH_MARGIN = 1.5
 # Of all that a forward pass allocates, which is well above its peak.
 _BYTES_FOR_MANY, _MANY_ROWS = 32 << 20, 256
 
@@ -84,7 +83,7 @@ class Auditor:
         if not (is_new or is_wider) and step.number < due_at:
             return
         if is_wider:
-            self._widths[code] = widest_row(cut, layout, _WIDTH_MARGIN)
+            self._widths[code] = widest_row(cut, layout, has_margin=True)
         self._audited = step
         if len(step.samples()) < 2:
             self._findings.suppose(undecided("a step has one sample"))

@@ -15,6 +15,7 @@ from samestep.engine.findings import COUPLED, PADDING, Finding
 from samestep.errors import is_out_of_memory
 
 _FILLING = 2
+_MARGIN, _CHEAP_WIDTH = 1.5, 512
 _SEPARATION = (
     "transformers keeps packed samples apart only if it is given `position_ids`, `use_cache=False` "
     "and no `attention_mask`, and in many model families never, nor under prompt tuning: for "
@@ -23,8 +24,8 @@ _SEPARATION = (
 )
 
 
-def widest_row(step: CutStep, layout: Layout, margin: float = 1.0) -> int:
-    """No row that samples of this step share is wider. `margin` makes room for later steps."""
+def widest_row(step: CutStep, layout: Layout, *, has_margin: bool = False) -> int:
+    """No row that samples of this step share is wider. A margin saves audits of later steps."""
     packing, lengths = layout.packing, step.samples.lengths
     if packing is None or lengths is None:
         return 0
@@ -33,7 +34,9 @@ def widest_row(step: CutStep, layout: Layout, margin: float = 1.0) -> int:
     if packing.has_rows:
         width = min(width, WIDEST_BY_LONGEST * lengths.max())
         limits.append(packing.widest)
-    return int(min([margin * width, *limits]))
+    if has_margin:
+        width = max(_MARGIN * width, _CHEAP_WIDTH * packing.has_rows)
+    return int(min([width, *limits]))
 
 
 def with_packing(
