@@ -2,6 +2,8 @@
 
 import copy
 import sys
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 _READERS = {"ExamplesIterable", "ArrowExamplesIterable"}
@@ -31,6 +33,17 @@ def is_its_shards(dataset: Any) -> bool:
     while type(layer).__name__ in _ROW_BY_ROW and not getattr(layer, "with_indices", False):
         layer = getattr(layer, "ex_iterable", None)
     return type(layer).__name__ in _READERS and not getattr(dataset, "_shuffling", None)
+
+
+def functions_in(dataset: Any) -> Iterator[tuple[Any, bool]]:
+    """Those of each `map` and `filter`, with their arguments; and whether it is a filter."""
+    layers = [getattr(dataset, "_ex_iterable", None)]
+    while layers:
+        if (layer := layers.pop()) is not None:
+            layers += [getattr(layer, "ex_iterable", None), *getattr(layer, "ex_iterables", ())]
+            is_filter = hasattr(layer, "mask_function")
+            if function := getattr(layer, "mask_function" if is_filter else "function", None):
+                yield partial(function, **getattr(layer, "fn_kwargs", None) or {}), is_filter
 
 
 def is_plain_table(dataset: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from samestep.data.streams import compat, states
 from samestep.data.streams.records import Freezer
+from samestep.data.streams.stateful_functions import may_remember
 from samestep.data.streams.stream import Stream, opened
 from samestep.data.streams.tables import TableRows
 from samestep.errors import InputError, raised_on_all_ranks
@@ -19,8 +20,9 @@ T = TypeVar("T")
 
 _PROBED = 32
 SAME_EACH_TIME = (
-    "A stream must give the same records each time. Sort its files, leave shuffling to "
-    "`shuffle_buffer`, and move random changes to `Stream(..., decode=)`."
+    "A stream must give the same records each time. Sort its files and keep them as they are, "
+    "leave shuffling to `shuffle_buffer`, move random changes to `Stream(..., decode=)`, and let "
+    "no filter remember an earlier reading."
 )
 
 # By id, each stateful object that has not been rewound: its first state, and who reads it now.
@@ -84,10 +86,14 @@ class Shards:
                 f"in {nodes}, so the steps would follow the layout. Remove that call; samestep "
                 "shares the stream out."
             )
+        self._remembers = self._is_of_datasets and any(
+            may_remember(function, is_filter=is_filter)
+            for function, is_filter in compat.functions_in(source)
+        )
         if splits and stream.shards is not None:
             self.count = len(stream.shards)
         elif splits and self._is_of_datasets and compat.is_its_shards(source):
-            self.count = source.num_shards
+            self.count = 1 if self._remembers else source.num_shards
         self.is_shared_object = is_stateful(source) and not self._is_of_datasets
         """Whether all readings move one position, in the user's object."""
         self._start, self._claim = None, object()
@@ -121,6 +127,8 @@ class Shards:
         source = opened(source)
         if compat.is_of_datasets(source):
             source = compat.unread(source)
+        if self._remembers:
+            return Reading(iter(source), None)  # With no state, so that a resume reads forward.
         return Reading(source, copy.deepcopy(self._start) if state is None else states.loads(state))
 
     def rewind(self) -> None:
