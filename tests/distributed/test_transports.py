@@ -190,7 +190,9 @@ def test_a_group_that_was_made_in_inference_mode_trains(ranks, transport):
 def test_a_finished_group_keeps_no_socket_or_memory(ranks, transport):
     def held():
         sum_of_ranks()
+        gc.unfreeze()  # The ranks freeze what is alive between tests, the last group too.
         gc.collect()
+        gc.freeze()
         process = psutil.Process()
         paths = [each.path for each in process.memory_maps(grouped=False)]
         maps = [path for path in paths if path.startswith(("/memfd:samestep", "/dev/shm/#"))]

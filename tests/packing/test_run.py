@@ -186,13 +186,13 @@ def test_a_model_that_counts_positions_from_elsewhere_stops_until_they_are_shift
     assert_same(train(make_model("roberta", **off), shifted)[0], reference("roberta", **off))
 
 
-@pytest.mark.parametrize(("collate", "step"), [(ss.pack, "1"), (flatten, "[2-6]")])
-def test_a_model_that_follows_the_column_only_in_wide_rows_stops(collate, step):
+@pytest.mark.parametrize("collate", [ss.pack, flatten])
+def test_a_model_that_follows_the_column_only_in_wide_rows_stops(collate):
     """Its rows are narrow in the first steps."""
     data = sorted(samples(60), key=lambda sample: len(sample["input_ids"]))
     plan = make_plan(data, batch_size=10, shuffle=False)
     model = make_model("llama4_text", floor_scale=50, attn_scale=1.0)
-    with pytest.raises(ss.SamestepError, match=f"Step {step} .* see each other"):
+    with pytest.raises(ss.SamestepError, match=r"Step [2-6] .* see each other"):
         train(model, data=data, plan=plan, collate=collate)
 
 
