@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+
 from samestep.data.feed import CutStep
 from samestep.data.layout import Layout
 from samestep.data.pack import Form
@@ -15,7 +17,7 @@ from samestep.engine.findings import COUPLED, PADDING, Finding
 from samestep.errors import is_out_of_memory
 
 _FILLING = 2
-_MARGIN, _CHEAP_WIDTH = 1.5, 512
+_MARGIN, _CHEAP_WIDTH, _FEW_TOKENS = 1.5, 512, 4
 _SEPARATION = (
     "transformers keeps packed samples apart only if it is given `position_ids`, `use_cache=False` "
     "and no `attention_mask`, and in many model families never, nor under prompt tuning: for "
@@ -35,7 +37,9 @@ def widest_row(step: CutStep, layout: Layout, *, has_margin: bool = False) -> in
         width = min(width, WIDEST_BY_LONGEST * lengths.max())
         limits.append(packing.widest)
     if has_margin:
-        width = max(_MARGIN * width, _CHEAP_WIDTH * packing.has_rows)
+        # Samples of a few tokens show little, so they do not vouch for much wider rows.
+        vouches = packing.has_rows and np.median(lengths) > _FEW_TOKENS
+        width = max(_MARGIN * width, _CHEAP_WIDTH if vouches else 0)
     return int(min([width, *limits]))
 
 
