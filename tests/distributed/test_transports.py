@@ -201,9 +201,7 @@ def test_a_finished_group_keeps_no_socket_or_memory(ranks, transport):
     ranks.close()  # A framework's caches may hold the groups of earlier tests.
     first = ranks(2, held)
     assert [maps for _, maps in first] == [1, 1]
-    # A new process keeps its first group for good, but no later one.
-    second = ranks(2, held)
-    assert ranks(2, held) == ranks(2, held) == second
+    assert ranks(2, held) == first
 
 
 def test_a_long_wait_warns_once_and_goes_on(ranks, transport):

@@ -43,6 +43,9 @@ class Experts:
             self._modules, self._homes = modules, homes_in(modules)
         return bool(self._homes)
 
+    def release(self) -> None:
+        self._modules = None
+
     @contextmanager
     def balancing(self, is_cut: Callable[[], bool]) -> Iterator[None]:
         before = {home: getattr(home, _FUNCTION) for home in self._homes}

@@ -199,6 +199,12 @@ class StepEngine:
                     combined(fn, found, comm, recorder)
         return Totals(comm.exchange(f"the end of {label}", recorder.read())).result()
 
+    def release(self) -> None:
+        """Let go of the modules until the next step."""
+        self.side_effects.release()
+        self._experts.release()
+        self._rotary = Rotary()
+
     @contextmanager
     def _transaction(self, job: Job) -> Iterator[Snapshot]:
         """Audit, and save what the passes may change. An error undoes them."""

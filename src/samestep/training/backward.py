@@ -61,7 +61,7 @@ def backward(
     try:
         gradient = engine.gradient(step, loss, modules, parameters, counts=counts, loss_scale=scale)
     finally:
-        engine.side_effects.release()  # Or the model would keep itself alive.
+        engine.release()  # Or the model would keep itself alive.
     if gradient.is_empty:
         _leave_no_update(parameters, skip_scaler=scale is not None)
     # Judgement waits for the second call: by then a GAN's other model has had its turn.
