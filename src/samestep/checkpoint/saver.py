@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from samestep.checkpoint import files
+from samestep.checkpoint.best import Score
 from samestep.checkpoint.host_memory import spare_bytes
 from samestep.checkpoint.staging import Staging, bytes_for
 from samestep.checkpoint.store import CheckpointStore
@@ -50,6 +51,7 @@ class Saver:
         facts: Mapping[str, Any],
         home: torch.device,
         *,
+        scores: Mapping[str, Score],
         waits: bool,
     ) -> None:
         """`waits` writes it at once and with no copy, for a run that is about to end."""

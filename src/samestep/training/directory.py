@@ -10,6 +10,7 @@ import torch
 
 from samestep import arguments
 from samestep.checkpoint import files, lock, pending
+from samestep.checkpoint.best import Score
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.sharing import Borrowed
 from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
@@ -188,6 +189,7 @@ class RunDirectory:
         names: Iterable[str | None],
         audits: Mapping[str, str],
         *,
+        scores: Mapping[str, Score],
         for_good: bool,
         waits: bool,
     ) -> None:
@@ -205,7 +207,7 @@ class RunDirectory:
         }
         # Named ones first: a resume from the numbered one would never write them.
         in_order = [name or numbered(step) for name in sorted(names, key=lambda n: n is None)]
-        self.saver.save(in_order, state, facts, self._home, waits=waits)
+        self.saver.save(in_order, state, facts, self._home, scores=scores, waits=waits)
 
     @property
     def _home(self) -> torch.device:

@@ -18,6 +18,7 @@ from samestep.data.streams.stream import is_stream
 from samestep.distributed import signals
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.layout import Limits, make_feed
+from samestep.engine.passes import Counts
 from samestep.errors import InputError, say
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
@@ -25,7 +26,9 @@ from samestep.modules.mesh import data_parallel
 from samestep.rng.generators import preserved
 from samestep.training.bitwise import refuse_unrepeatable, repeatable_kernels, what_bits_depend_on
 from samestep.training.directory import RunDirectory
+from samestep.training.learner import Learner
 from samestep.training.outputs import Outputs
+from samestep.training.recording import Recording
 from samestep.training.state import State
 from samestep.training.step import Step, StepRecord
 from samestep.training.updates import Updates
@@ -114,6 +117,7 @@ class Run:
             self._directory = self._make_directory(directory, optional_whole_number("keep", keep))
             path = self._directory.path if self._directory else None
             self._outputs = Outputs(path, loggers, progress)
+            self._recording = Recording(path, comm, self._feed, self._state) if path else None
             self._require_agreement(bool(audit))
         self._resources: ExitStack | None = None
         self._was_entered = False
@@ -175,6 +179,8 @@ class Run:
             if self._directory:
                 self._resume(self._directory, stack)
             self._state.copy_from_main(self._replicas, resumed=self._finished_steps > 0)
+            if self._recording and not self._is_finished:
+                self._recording.open(stack, self._finished_steps, None, None)
             if self._comm.rank == 0 and not self._is_finished:
                 self._outputs.open(stack, self._plan, self._finished_steps)
             self._comm.exchange("the start of the run", None)
@@ -244,12 +250,21 @@ class Run:
             self._open_step = step
             self._updates.seed_body(number, 0)
             try:
-                yield Step(step, self._updates.update, versions)
+                yield Step(step, self._update, versions)
             except GeneratorExit:
                 # A `break` looks like an exception from here, so the step is committed later.
                 if not step.has_ended:
                     step.at_break = (step.updates, self._state.versions())
                 raise
+
+    def _update(
+        self, step: StepRecord, learner: Learner, loss: Loss, counts: Counts | None
+    ) -> Result:
+        result = self._updates.update(step.number, step.updates + 1, learner, loss, counts)
+        if self._recording:
+            with self._comm.together():
+                self._recording.note_update(step, self._state.name_of(learner), result)
+        return result
 
     def _end_step(self) -> None:
         step, self._open_step = self._open_step, None
@@ -264,6 +279,12 @@ class Run:
         if saves or step.finishes or not step.has_exchanged:
             doing = f"`save` of {saves} in" if saves else "the end of"
             self._comm.exchange(f"{doing} step {number}{', with `finish`' * step.finishes}", None)
+        if step.scores:
+            fix = "Pass `by` a value that covers all ranks, as those of `update` and `evaluate` do."
+            own = {f'`save("{name}")`': repr(score) for name, score in step.scores.items()}
+            self._comm.require_same(f"`save` in step {number}", own, fix)
+        if self._recording:
+            self._recording.end_step(step)
         self._feed.end_step(number)
         self._finished_steps, self._is_finished = number, step.is_last or step.finishes
         if self._comm.rank == 0:
@@ -287,15 +308,23 @@ class Run:
                     "block."
                 )
         self._outputs.flush()
+        if self._recording:
+            self._recording.flush()
         for_good = step is not None and step.finishes
         # With no step to follow, a copy would gain nothing.
         waits = (
             self._is_finished or bool(self._comm.agreed_signal) or not step or bool(step.at_break)
         )
         self._directory.save(
-            self._finished_steps, names, self._updates.audits, for_good=for_good, waits=waits
+            self._finished_steps,
+            names,
+            self._updates.audits,
+            scores=step.scores if step else {},
+            for_good=for_good,
+            waits=waits,
         )
-        self._saved_step = self._finished_steps
+        if not step or names != list(step.scores):  # One that is not among the best is not written.
+            self._saved_step = self._finished_steps
 
     def _stop_if_asked(self, step: StepRecord | None) -> None:
         if number := self._comm.agreed_signal:

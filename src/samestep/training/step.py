@@ -4,9 +4,10 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from samestep.arguments import whole_number
+from samestep.arguments import one_of, optional_whole_number, whole_number
+from samestep.checkpoint.best import Score
 from samestep.checkpoint.store import check_name
 from samestep.data.plan import StepSamples
 from samestep.engine.passes import Counts
@@ -15,7 +16,7 @@ from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.training.learner import Learner
 
-Update = Callable[[int, int, Learner, Loss, Counts | None], Result]
+Update = Callable[["StepRecord", Learner, Loss, Counts | None], Result]
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class StepRecord:
     row: dict[str, float] = field(default_factory=dict)
     saves: dict[str | None, list[int]] = field(default_factory=dict)
     """Each checkpoint's name, with the parameters' versions when it was asked for."""
+    scores: dict[str, Score] = field(default_factory=dict)
     finishes: bool = False
     has_exchanged: bool = False
     """Whether the ranks have met in this step, and so have heard of any request to stop."""
@@ -87,7 +89,7 @@ class Step:
         """
         self._require_open()
         record = self._record
-        result = self._update(record.samples.number, record.updates + 1, learner, loss, counts)
+        result = self._update(record, learner, loss, counts)
         record.updates += 1
         record.loss, record.has_exchanged = result["loss"], True
         return result
@@ -107,17 +109,34 @@ class Step:
             row.update(_flattened(name, value))
         self._record.row |= row
 
-    def save(self, name: str | None = None) -> None:
+    def save(
+        self,
+        name: str | None = None,
+        *,
+        by: Any = None,
+        keep: int | None = None,
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
         """Take a checkpoint when this step ends. Call it on every rank.
 
         It is written in the background. A named one replaces the one before it of that name, and
-        is exempt from `keep`.
+        is exempt from the run's `keep`. With a value `by`, the `keep` best of that name stay: the
+        lowest, or with `mode="max"` the highest.
         """
         self._require_open()
         if self._versions is None:
             raise InputError("There is nowhere to save. Pass `directory=` to the `Run`.")
         if name is not None:
             check_name(name)
+        if by is not None or keep is not None or mode != "min":
+            if name is None or (value := _number(by)) is None:
+                raise InputError(
+                    f"`save` got the name {name!r} and `by={by!r:.40}`. To keep the best, pass a "
+                    'name and a number, as in `step.save("best", by=result["loss"], keep=2)`.'
+                )
+            one_of("mode", mode, ("min", "max"))
+            most = optional_whole_number("keep", keep) or 1
+            self._record.scores[name] = Score(float(value), most, mode)
         self._record.saves[name] = self._versions()
 
     def finish(self) -> None:
