@@ -10,9 +10,9 @@ _NAME = "metrics.jsonl"
 
 
 class MetricsFile:
-    def __init__(self, directory: Path, finished_steps: int) -> None:
+    def __init__(self, directory: Path, finished_steps: int, name: str = _NAME) -> None:
         """Open the file, first moving the rows of steps that will be redone to a side file."""
-        self._path = directory / _NAME
+        self._path = directory / name
         self._rewind(finished_steps)
         self._file = self._path.open("a", encoding="utf-8", newline="\n")
 

@@ -1,0 +1,143 @@
+"""A branch keeps a checkpoint's optimizer state, and takes the script's rates and schedule."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LinearLR, ReduceLROnPlateau
+
+from samestep.checkpoint.settings import MACHINE_SETTINGS, Settings, optimizer_settings
+from samestep.errors import CheckpointError
+
+# What schedulers write, so that the checkpoint holds the old schedule's values.
+_SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
+_LENGTHS = ("T_max", "total_iters", "total_steps")
+_MOST_STEPS_TRIED = 100_000
+
+
+class ScriptRates:
+    """Make it before the checkpoint is loaded, and call `apply` afterwards."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
+        self._optimizers, self._schedulers = list(optimizers), list(schedulers)
+        self._settings = list(map(optimizer_settings, optimizers))
+        self._groups = [[_copied(group) for group in each.param_groups] for each in optimizers]
+        self._states = [copy.deepcopy(each.state_dict()) for each in schedulers]
+
+    def changes_a_rate(self, began: Sequence[Settings]) -> bool:
+        """`began` has the `optimizer_settings` that the checkpoint's run began with."""
+        return any(
+            _is_changed(old, new, index, "lr")
+            for old, new, groups in zip(began, self._settings, self._groups, strict=True)
+            for index in range(len(groups))
+        )
+
+    def apply(self, began: Sequence[Settings], taken: Sequence[int] | None, left: int) -> None:
+        """Put back the settings in which the script differs from `began`.
+
+        Others stay as saved, since an optimizer may keep its state among them. With `taken`, the
+        schedule is another: each scheduler starts anew, and is stepped that many times. `left` is
+        the number of steps that the branch is to make.
+        """
+        parts = zip(self._optimizers, began, self._settings, self._groups, strict=True)
+        for optimizer, old, new, groups in parts:
+            for index, (group, own) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
+                _set(group, {n: v for n, v in own.items() if _is_changed(old, new, index, n)})
+        if taken is None:
+            return
+        for scheduler, done in zip(self._schedulers, taken, strict=True):
+            self._start_anew()
+            if done and self._ends_after(scheduler, left, done):
+                raise CheckpointError(
+                    f"The {type(scheduler).__name__} ends after {left} updates, as many as the "
+                    "branch has left. But a schedule counts from the start of the whole run, and "
+                    f"{done} are taken. Make it over all of them, as in `LambdaLR(optimizer, "
+                    f"lambda n: min(1, ({done + left} - n) / {left}))`."
+                )
+        self._start_anew()
+        _advance(self._schedulers, taken)
+
+    def _start_anew(self) -> None:
+        for scheduler, state in zip(self._schedulers, self._states, strict=True):
+            scheduler.load_state_dict(copy.deepcopy(state))
+        for optimizer, groups in zip(self._optimizers, self._groups, strict=True):
+            for group, own in zip(optimizer.param_groups, groups, strict=False):
+                if "initial_lr" not in own:
+                    group.pop("initial_lr", None)
+                _set(group, {name: own[name] for name in _SCHEDULED if name in own})
+
+    def _ends_after(self, scheduler: Any, left: int, done: int) -> bool:
+        """Whether it was sized for the branch alone, and would be used up too soon."""
+        warms_up = isinstance(scheduler, LinearLR) and scheduler.start_factor < scheduler.end_factor
+        is_decay = not warms_up and not hasattr(scheduler, "factor")
+        if is_decay and any(getattr(scheduler, name, None) == left for name in _LENGTHS):
+            return getattr(scheduler, "last_epoch", 0) == 0
+        if not 1 < left <= _MOST_STEPS_TRIED:
+            return False
+        rates = []
+        # A schedule may know nothing of steps to come, as one in a stream's tokens does not.
+        with suppress(ArithmeticError, LookupError, RuntimeError, ValueError), _stepping_alone():
+            for count in (left - 1, 1, 1):
+                for _ in range(count):
+                    scheduler.step()
+                rates.append(max(float(g["lr"]) for g in scheduler.optimizer.param_groups))
+            # A new warm-up may begin at zero, at the branch's own step.
+            return rates[0] > 0 >= rates[1] and (left != done or rates[2] <= 0)
+        return False
+
+
+def can_be_replayed(scheduler: Any) -> bool:
+    """Whether a scheduler that the loop steps needs no argument for it."""
+    return hasattr(scheduler, "last_epoch") and not isinstance(scheduler, ReduceLROnPlateau)
+
+
+def _advance(schedulers: Sequence[Any], taken: Sequence[int]) -> None:
+    """In turns, since each may build on the rate that another has set."""
+    counts = []
+    for scheduler, done in zip(schedulers, taken, strict=True):
+        made = max(0, getattr(scheduler, "last_epoch", 0)) if done else 0
+        if made > done:
+            raise CheckpointError(
+                f"The {type(scheduler).__name__} has been stepped {made} times, but the checkpoint "
+                f"is after {done}. Make a new optimizer and scheduler for the branch."
+            )
+        counts.append(done - made)
+    turns = max(counts, default=0)
+    with _stepping_alone():
+        for turn in range(turns):
+            for scheduler, count in zip(schedulers, counts, strict=True):
+                if (turn + 1) * count // turns > turn * count // turns:
+                    scheduler.step()
+
+
+def _stepping_alone() -> AbstractContextManager[Any]:
+    """torch warns of a scheduler that steps before its optimizer."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+def _is_changed(old: Settings, new: Settings, index: int, name: str) -> bool:
+    path = f"groups[{index}].{name}"
+    return any(
+        key not in old or old[key] != value
+        for key, value in new.items()
+        if key == path or key.startswith((f"{path}[", f"{path}."))
+    )
+
+
+def _copied(group: Mapping[str, Any]) -> dict[str, Any]:
+    left_out = (*MACHINE_SETTINGS, "params")
+    return copy.deepcopy({name: value for name, value in group.items() if name not in left_out})
+
+
+@torch.no_grad()
+def _set(group: dict[str, Any], values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if isinstance(group.get(name), Tensor) and isinstance(value, Tensor):
+            group[name].copy_(value)  # The loop, or a captured graph, may hold this tensor.
+        else:
+            group[name] = copy.deepcopy(value)
