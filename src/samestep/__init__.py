@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samestep.checkpoint.weights import load_weights
+    from samestep.checkpoint.finding import checkpoints
+    from samestep.checkpoint.loading import load_weights
     from samestep.data.pack import pack
     from samestep.data.plan import Plan
     from samestep.data.streams.stream import Stream
@@ -32,6 +33,7 @@ __all__ = [
     "Stream",
     "Sum",
     "backward",
+    "checkpoints",
     "device",
     "evaluate",
     "is_main",
@@ -42,7 +44,8 @@ __all__ = [
 
 # Names load on first use, so that the command line and `Plan` start without torch.
 _HOMES = {
-    "checkpoint.weights": ["load_weights"],
+    "checkpoint.finding": ["checkpoints"],
+    "checkpoint.loading": ["load_weights"],
     "data.pack": ["pack"],
     "data.plan": ["Plan"],
     "data.streams.stream": ["Stream"],

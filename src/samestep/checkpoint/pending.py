@@ -11,6 +11,8 @@ class Pending(NamedTuple):
     """The kind of each entry of the state."""
     dump: Callable[[str], Any]
     """An entry's state, as the checkpoint would hold it."""
+    step: int = 0
+    folder: Path = Path()
 
 
 Finder = Callable[[str | None], Pending | None]
@@ -26,6 +28,11 @@ def offered(directory: Path, finder: Finder) -> Iterator[None]:
         yield
     finally:
         _finders.pop(resolved, None)
+
+
+def wait(directory: Path) -> None:
+    """Until what this process is writing there is in its place."""
+    find(directory, "")  # A finder waits before it answers, and no checkpoint has this name.
 
 
 def find(directory: Path, name: str | None) -> Pending | None:

@@ -3,11 +3,12 @@
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from samestep.checkpoint import files
+from samestep.checkpoint import files, ranking
 from samestep.checkpoint.best import Score
 from samestep.checkpoint.host_memory import spare_bytes
 from samestep.checkpoint.staging import Staging, bytes_for
@@ -57,15 +58,21 @@ class Saver:
         """`waits` writes it at once and with no copy, for a run that is about to end."""
         self.wait()
         self.require_lock()
+        scores = {name: scores[name] for name in names if name in scores}
+        folders = ranking.to_write(self._store, facts["step"], names, scores, self._comm)
+        if not folders:
+            self._prune(facts["step"], scores, self._comm)
+            return
         content = files.Content.of(state, facts, self._comm.rank, home)
         own = socket.gethostname(), bytes_for(content.pieces), spare_bytes()
         hosts = self._comm.exchange(f"saving {names[-1]}", own)
         if waits or not _has_room(hosts):
-            self._write(names, content, self._comm)
+            self._write(folders, content, scores, self._comm)
             return
         copy = content._replace(pieces=self._staging.copied(content.pieces))
+        write = partial(self._write, folders, copy, scores, self._apart)
         self._thread = threading.Thread(
-            target=self._write_apart, args=(names, copy), name="samestep-save", daemon=True
+            target=self._write_apart, args=(write,), name="samestep-save", daemon=True
         )
         self._thread.start()
 
@@ -84,17 +91,30 @@ class Saver:
             # A new one, since the ranks' training threads have not all heard of it.
             raise CheckpointError(str(failure) or repr(failure)) from failure
 
-    def _write(self, names: Sequence[str], content: files.Content, comm: Communicator) -> None:
-        for name in names:
-            self._store.save(name, content, comm)
-        if self._keep:
-            keep, step = self._keep, content.facts["step"]
-            comm.from_main("pruning checkpoints", lambda: self._store.prune(keep, step))
+    def _write(
+        self,
+        folders: Mapping[str, Mapping[str, Any]],
+        content: files.Content,
+        scores: Mapping[str, Score],
+        comm: Communicator,
+    ) -> None:
+        contents = {n: content._replace(facts={**content.facts, **f}) for n, f in folders.items()}
+        self._store.save(contents, comm)
+        self._prune(content.facts["step"], scores, comm)
 
-    def _write_apart(self, names: Sequence[str], content: files.Content) -> None:
+    def _prune(self, step: int, scores: Mapping[str, Score], comm: Communicator) -> None:
+        def prune() -> None:
+            for name, score in scores.items():
+                self._store.prune_ranking(name, score.keep)
+            if self._keep:
+                self._store.prune(self._keep, step)
+
+        comm.from_main("pruning checkpoints", prune)
+
+    def _write_apart(self, write: Callable[[], None]) -> None:
         try:
             with self._apart.together():
-                self._write(names, content, self._apart)
+                write()
         except BaseException as error:
             self._failure = error
         self._staging.release()

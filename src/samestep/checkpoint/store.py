@@ -3,12 +3,15 @@
 import re
 import shutil
 import uuid
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial as bound
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.checkpoint import files
+from samestep.checkpoint.best import Ranked, best_first, name_in
 from samestep.checkpoint.files import Damaged
 from samestep.distributed.communicator import Communicator
 from samestep.errors import (
@@ -24,6 +27,7 @@ _NAME = re.compile(r"\w[\w.=+ -]{0,99}(?<![. ])")
 _SET_ASIDE = ".set-aside-"
 # Hidden folders: one that is being written or deleted, and one that is being replaced.
 _PARTIAL, _REPLACED = ".samestep-partial", ".samestep-replaced"
+_WRITTEN = re.compile(rf"\.(.+)-[0-9a-f]{{32}}{_PARTIAL}")
 
 
 class Checkpoint(NamedTuple):
@@ -55,51 +59,98 @@ class CheckpointStore:
         """Names the last checkpoint, which another host's listing may not show yet."""
         self._comm = comm
         self._damaged: set[str] = set()
+        self._whole: set[str] = set()
+        """Those that this process has verified or written."""
 
     def names(self) -> list[str]:
         """The checkpoints, newest first."""
+        found = [name for name in self._unsorted() if is_checkpoint(self.locate(name))]
+        return sorted(found, key=self._age, reverse=True)
+
+    def _unsorted(self) -> list[str]:
         folders = self.folder.iterdir() if self.folder.is_dir() else []
         names = {path.name.removesuffix(_REPLACED).removeprefix(".") for path in folders}
         with suppress(FileNotFoundError):
-            names.update(filter(_NAME.fullmatch, [self._latest.read_text("utf-8", "replace")]))
-        found = [n for n in names if _SET_ASIDE not in n and is_checkpoint(self.locate(n))]
-        return sorted(found, key=self._age, reverse=True)
+            latest = self._latest.read_text("utf-8", "replace")
+            if _NAME.fullmatch(name_in(latest) or latest):
+                names.add(latest)
+        return [name for name in names if _SET_ASIDE not in name]
 
     def locate(self, name: str) -> Path:
         """A checkpoint's folder, also if a kill came between the two renames that replace it."""
         folder, replaced = self.folder / name, self._hidden(name, _REPLACED)
         return replaced if replaced.exists() and not folder.exists() else folder
 
+    def matching(self, name: str | None) -> list[str]:
+        """The checkpoints that a name, or a step's numbered name, stands for, by preference."""
+        if name is None:
+            return self.names()
+        if match := _NUMBERED.fullmatch(name):
+            return [each for each in self.names() if self._age(each)[0] == int(match[1])]
+        ranked = [each.folder for each in self.ranking(name)]
+        return ranked or [name] * is_checkpoint(self.locate(name))
+
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Every rank must call."""
+        names = self._comm.from_main("finding checkpoints", self.names)
+        fix = (
+            "No whole checkpoint is left. Restore one from a backup, or use another directory to "
+            "start again."
+        )
+        return self.first_whole(list(map(self.locate, names)), fix) if names else None
+
+    def first_whole(self, folders: Sequence[Path], fix: str) -> Checkpoint:
+        """Every rank must call."""
         problems = []
-        for name in self._comm.from_main("finding checkpoints", self.names):
+        for folder in folders:
             try:
-                checkpoint = open_checkpoint(self.locate(name), self._comm)
+                checkpoint = self._open(folder, self._comm)
             except Damaged as damage:
-                self._damaged.add(name)
-                problems.append(f"{self.folder / name} is damaged: {damage}.")
+                problems.append(f"{folder} is damaged: {damage}.")
                 continue
             if problems and self._comm.rank == 0:
-                warn(f"{' '.join(problems)} It is kept, and {name} is used instead.")
+                warn(f"{' '.join(problems)} It is kept, and {folder.name} is used instead.")
             return checkpoint
-        if problems:
-            raise CheckpointError(
-                f"{' '.join(problems)} No whole checkpoint is left. Restore one from a backup, or "
-                "use another directory to start again."
-            )
-        return None
+        raise CheckpointError(f"{' '.join(problems)} {fix}")
 
-    def save(self, name: str, content: files.Content, comm: Communicator) -> None:
-        """Every rank must call."""
+    def ranking(self, name: str) -> list[Ranked]:
+        """Those that were saved under `name` with a score, the best first."""
+        folders = [each for each in self._unsorted() if name_in(each) == name]
+        found = [Ranked.of(each, self._manifest_if_ours(each) or {}) for each in folders]
+        return best_first(filter(None, found))
+
+    def whole_ranking(self, name: str, comm: Communicator) -> list[Ranked]:
+        """Without the damaged, which must not keep a whole one out. Every rank must call."""
+        ranking = comm.from_main(
+            f"ranking {name}", lambda: [(r, r.folder in self._whole) for r in self.ranking(name)]
+        )
+        whole = []
+        for ranked, is_known in ranking:
+            try:
+                if not is_known:
+                    self._open(self.locate(ranked.folder), comm)
+                whole.append(ranked)
+            except Damaged as damage:
+                if comm.rank == 0:
+                    folder = self.folder / ranked.folder
+                    warn(f"{folder} is damaged: {damage}. It is kept, but is no longer ranked.")
+        return whole
+
+    def save(self, contents: Mapping[str, files.Content], comm: Communicator) -> None:
+        """One step's checkpoints, by their folders' names. Every rank must call."""
         # No name is used twice, so no host can remember an earlier folder under it.
-        partial = self._hidden(f"{name}-{comm.exchange(name, uuid.uuid4().hex)[0]}", _PARTIAL)
+        unique = comm.exchange(f"writing {list(contents)}", uuid.uuid4().hex)[0]
+        partials = {name: self._hidden(f"{name}-{unique}", _PARTIAL) for name in contents}
         try:
-            self.folder.mkdir(exist_ok=True)
-            files.write(partial, content, comm)
-            comm.from_main(f"publishing {name}", lambda: self._publish(partial, name))
+            for name, content in contents.items():
+                self.folder.mkdir(exist_ok=True)
+                files.write(partials[name], content, comm)
+            # All are written first, since a resume from one would never write the others.
+            for name, partial in partials.items():
+                comm.from_main(f"publishing {name}", bound(self._publish, partial, name))
         except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
+            for partial in partials.values():
+                shutil.rmtree(partial, ignore_errors=True)
             failure = CheckpointError(
                 f"Checkpoint {name} could not be written in {self.folder}: {error}. The earlier "
                 "checkpoints are whole. Free some space or mend the permissions, and run again."
@@ -107,6 +158,20 @@ class CheckpointStore:
             raise (
                 raised_on_all_ranks(failure) if is_raised_on_all_ranks(error) else failure
             ) from error
+
+    def prune_ranking(self, name: str, keep: int) -> None:
+        """Delete all of that name but the best `keep`. For rank 0."""
+        ranking = self.ranking(name)
+        for ranked in ranking[keep:]:
+            self._delete(self.folder / ranked.folder)
+        if ranking and (step := self._step_if_ours(name)) is not None:
+            # It may be better than any of them, so it is not deleted.
+            folder, spare = self.folder / name, self.folder / f"{name}-unranked-{step:08d}"
+            if not spare.exists():
+                folder.rename(spare)
+                warn(
+                    f"{folder} was saved without `by`, so it is not ranked. It is now {spare.name}."
+                )
 
     def prune(self, keep: int, newest_step: int) -> None:
         """Delete our own numbered checkpoints but the newest `keep`. For rank 0."""
@@ -128,8 +193,27 @@ class CheckpointStore:
                 self._delete(replaced)
             else:
                 replaced.rename(folder)
-        for partial in self.folder.glob(f".*{_PARTIAL}"):
-            shutil.rmtree(partial, ignore_errors=True)
+        for partial in list(self.folder.glob(f".*{_PARTIAL}")):
+            match, step = _WRITTEN.fullmatch(partial.name), self._step_if_ours(partial.name)
+            if match and step and step in map(self._step_if_ours, self.names()[:1]):
+                self._publish(partial, match[1])  # Another of its step was published already.
+            else:
+                shutil.rmtree(partial, ignore_errors=True)
+        for name in {name_in(each) or "step" for each in self._unsorted()} - {"step"}:
+            if ranking := self.ranking(name):
+                keep = max(ranking, key=lambda ranked: ranked.step).score.keep
+                if len(ranking) > keep:
+                    self.whole_ranking(name, Communicator())
+                self.prune_ranking(name, keep)
+
+    def _open(self, folder: Path, comm: Communicator) -> Checkpoint:
+        try:
+            checkpoint = open_checkpoint(folder, comm)
+        except Damaged:
+            self._damaged.add(folder.name)
+            raise
+        self._whole.add(folder.name)
+        return checkpoint
 
     def _delete(self, folder: Path) -> None:
         """Renamed first, so that half of it is never taken for a checkpoint."""
@@ -150,22 +234,29 @@ class CheckpointStore:
         files.sync_folder(self.folder)
         self._latest.write_text(name, "utf-8")
         self._damaged.discard(name)
+        self._whole.add(name)
         if replaced.exists():
             self._delete(replaced)
 
     def _step_if_ours(self, name: str) -> int | None:
+        return int(manifest["step"]) if (manifest := self._manifest_if_ours(name)) else None
+
+    def _manifest_if_ours(self, name: str) -> dict[str, Any] | None:
         folder = self.locate(name)
         if name in self._damaged or folder.is_symlink() or not folder.is_dir():
             return None
         try:
-            return int(files.read_manifest(folder)["step"])
+            return files.read_manifest(folder)
         except Damaged:
             return None
 
     def _age(self, name: str) -> tuple[int, bool, str]:
         if match := _NUMBERED.fullmatch(name):
             return int(match[1]), True, name
-        return self._step_if_ours(name) or 0, False, name
+        step = self._step_if_ours(name)
+        if step is None and name_in(name):  # So that a resume says that it is passed over.
+            step = int(name.rpartition("-")[2])
+        return step or 0, False, name
 
     def _hidden(self, name: str, suffix: str) -> Path:
         return self.folder / f".{name}{suffix}"
