@@ -111,9 +111,9 @@ def definition_of(function: Any) -> str:
     return f"`{code.co_name}`, {line_of(code.co_filename, code.co_firstlineno)}"
 
 
-def say(message: str) -> None:
+def say(message: str, prefix: str = "samestep: ") -> None:
     with suppress(OSError):  # The terminal may close before the signal to stop arrives.
-        print(f"samestep: {message}", file=sys.stderr, flush=True)
+        print(prefix + message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

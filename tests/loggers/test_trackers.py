@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -140,9 +141,10 @@ def test_a_name_is_no_pattern(tmp_path, wandb):
     wandb.teardown()
     curves = {name: [(step, value) for step in range(1, 7)] for name, value in row.items()}
     [file] = wandb_files(tmp_path)
-    assert wandb_curves(file) == curves | {"top1": [(100, 5)]}
+    times = {f"time/{name}": ANY for name in ("elapsed", "seconds_per_step", "samples_per_second")}
+    assert wandb_curves(file) == curves | times | {"top1": [(100, 5)]}
     assert not any(record.metric.glob_name for record in wandb_records(file))
-    assert tensorboard_curves(directory / "tensorboard") == curves
+    assert tensorboard_curves(directory / "tensorboard") == curves | times
 
 
 SIGNALS_ITS_PROCESSES = """

@@ -258,7 +258,7 @@ BAD_INPUT = {
     "Pass a function": in_step(lambda r, s, model, own: s.update(own, Mean(model(DATA)))),
     "nowhere to save": in_step(lambda r, step, *_: step.save()),
     "`n` is 0": in_step(lambda r, step, *_: step.every(0)),
-    "cannot be logged": in_step(lambda r, step, *_: step.log(note="hello")),
+    "cannot be logged": in_step(lambda r, step, *_: step.log(note=object())),
     "`lengths` has 2 entries": in_step(lambda run, *_: run.evaluate(DATA, Mean, lengths=[1, 2])),
     "Check its path": in_step(lambda run, *_: run.evaluate([], Mean)),
     "must be opened": lambda _, learner: iter(make_run(learner)),

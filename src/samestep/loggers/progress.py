@@ -12,17 +12,13 @@ from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.segment import Segment, Segments
 
+from samestep.errors import say
 from samestep.loggers.status_line import StatusLine
 
 _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_LINES = 10.0
 _REPORTS_AVERAGED = 50
 _BAR_WIDTH = 20
-
-
-def _print(line: str) -> None:
-    with suppress(OSError):  # The terminal may close before the signal to stop arrives.
-        print(line, file=sys.stderr, flush=True)
 
 
 class ProgressDisplay:
@@ -36,6 +32,7 @@ class ProgressDisplay:
         self._amount = 0
         self._latest: tuple[int, float] | None = None
         self._history = deque([(time.monotonic(), finished_steps, 0)], _REPORTS_AVERAGED)
+        self._validation = ""
         self._due = 0.0
         self._console = Console(stderr=True, force_jupyter=False)
         self._bar: StatusLine | None = None
@@ -44,8 +41,13 @@ class ProgressDisplay:
             self._bar = StatusLine()
             self._bar.show(self._rendered(finished_steps, f"step {finished_steps}/{total_steps}"))
 
-    def advance(self, step: int, loss: float, amount: int) -> None:
+    def advance(
+        self, step: int, loss: float, amount: int, validation: tuple[str, float] | None
+    ) -> None:
         """Note a finished step of `amount` samples or tokens."""
+        if validation:
+            name, value = validation
+            self._validation = f"{name if name.isprintable() else ascii(name)} {value:.4g}  "
         self._amount += amount
         self._latest = (step, loss)
         if time.monotonic() >= self._due:
@@ -70,12 +72,12 @@ class ProgressDisplay:
         speed = (self._amount - amount_then) / seconds
         text = (
             f"step {step}/{self._total}  loss {'-' if math.isnan(loss) else f'{loss:.4g}'}  "
-            f"{speed:,.{0 if speed >= 100 else 2}f} {self._unit}/s  {left} left"
+            f"{self._validation}{speed:,.{0 if speed >= 100 else 2}f} {self._unit}/s  {left} left"
         )
         if self._bar:
             self._bar.show(self._rendered(step, text))
         else:
-            _print(text)
+            say(text, prefix="")
         self._due = now + (_SECONDS_BETWEEN_DRAWS if self._bar else _SECONDS_BETWEEN_LINES)
 
     def _rendered(self, step: int, text: str) -> str:

@@ -1,5 +1,6 @@
 """TensorBoard, through torch's SummaryWriter."""
 
+import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ class TensorBoard:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from torch.utils.tensorboard import SummaryWriter
 
+        self._first_step = first_step
         if self._folder is not None:
             _outwait_earlier_files(self._folder)
             self._writer = SummaryWriter(str(self._folder), flush_secs=10)
@@ -29,11 +31,19 @@ class TensorBoard:
         # TensorBoard's Python reader ignores the first marker of a folder, hence two.
         for _ in range(2):
             marker = Event(session_log=SessionLog(status=SessionLog.START))
-            add_event(self._writer, marker, first_step)
+            add_event(self._writer, marker, first_step if first_step > 1 else 0)
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log_config(self, config: Mapping[str, Any]) -> None:
+        self.log(self._first_step - 1, {"config": json.dumps(config, indent=1, ensure_ascii=False)})
+
+    def log(self, step: int, values: Mapping[str, float | str]) -> None:
         for name, value in values.items():
-            self._writer.add_scalar(name, value, global_step=step)
+            if isinstance(value, str):
+                # TensorBoard reads text as Markdown, in which an indented block stays as it is.
+                block = "\n".join(f"    {line}" for line in value.splitlines())
+                self._writer.add_text(name, block, global_step=step)
+            else:
+                self._writer.add_scalar(name, value, global_step=step)
 
     def flush(self) -> None:
         self._writer.flush()

@@ -20,7 +20,7 @@ _ACCEPTED = (
 
 
 class Logger(Protocol):
-    """A tracker. It may also have `start(first_step)`, `flush()` and `close()`."""
+    """A tracker. docs/logging.md lists the methods that it may also have."""
 
     def log(self, step: int, values: Mapping[str, float], /) -> object: ...
 
@@ -46,20 +46,27 @@ class Trackers:
             else:
                 self._started.append(logger)
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log_config(self, config: Mapping[str, Any]) -> None:
         for logger in self._started:
-            try:
-                logger.log(step, dict(values))
-            except Exception as error:
-                self._report_once(logger, f"at step {step}", error)
+            self._call(logger, "to take the config", "log_config", dict(config))
+
+    def log(self, step: int, row: Mapping[str, float | str], timing: Mapping[str, float]) -> None:
+        if not self._started:
+            return
+        texts = {name: value for name, value in row.items() if isinstance(value, str)}
+        values = {name: value for name, value in row.items() if name not in texts}
+        times = {f"time/{name}": value for name, value in timing.items()}
+        for logger in self._started:
+            parts: dict[str, Any] = {"log": values, "log_text": texts, "log_time": times}
+            if isinstance(logger, TensorBoard | WeightsAndBiases):
+                parts = {"log": times | dict(row)}
+            for method, part in parts.items():
+                if part:
+                    self._call(logger, f"at step {step}", method, step, dict(part))
 
     def flush(self) -> None:
         for logger in self._started:
-            try:
-                if callable(flush := getattr(logger, "flush", None)):
-                    flush()
-            except Exception as error:
-                self._report_once(logger, "to flush", error)
+            self._call(logger, "to flush", "flush")
 
     def close(self, ending: BaseException | None = None) -> None:
         """`ending` is what cut the run short, if anything did."""
@@ -73,11 +80,15 @@ class Trackers:
             except Exception as error:
                 _report(logger, "to close", error, "It may lack the last steps.")
 
-    def _report_once(self, logger: Logger, when: str, error: Exception) -> None:
-        if id(logger) not in self._warned:
-            self._warned.add(id(logger))
-            sequel = "Training goes on, and later steps are sent with no more warnings."
-            _report(logger, when, error, sequel)
+    def _call(self, logger: Logger, when: str, name: str, *arguments: Any) -> None:
+        try:
+            if callable(method := getattr(logger, name, None)):
+                method(*arguments)
+        except Exception as error:
+            if id(logger) not in self._warned:
+                self._warned.add(id(logger))
+                sequel = "Training goes on, and later steps are sent with no more warnings."
+                _report(logger, when, error, sequel)
 
 
 def _report(logger: Logger, when: str, error: Exception, sequel: str) -> None:

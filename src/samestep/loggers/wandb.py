@@ -29,10 +29,13 @@ class WeightsAndBiases:
     def start(self, first_step: int) -> None:
         import wandb
 
-        self._first_undelivered = first_step
-        if self._run is None:
-            self._run = wandb.run
-        self._owns_run = self._run is None
+        self._first_undelivered = first_step if first_step > 1 else 0
+        if self._owns_run and self._directory is None:
+            self._use(wandb.init(id=self._run.id, resume="allow"))  # For a `log` after the run.
+            return
+        if not self._owns_run:
+            self._run = self._run or wandb.run
+            self._owns_run = self._run is None
         if not self._owns_run or self._directory is None:
             self._use(self._run or wandb.init())
             return
@@ -42,12 +45,16 @@ class WeightsAndBiases:
         options: dict[str, Any] = {"id": earlier, "resume": "allow"} if earlier else {}
         self._use(wandb.init(dir=self._directory, **options))
         # The file outlasts an attempt that was killed before W&B had taken everything.
-        self._first_undelivered = min(first_step, int(_read(folder / _UNDELIVERED) or first_step))
+        left = int(_read(folder / _UNDELIVERED) or first_step)
+        self._first_undelivered = min(self._first_undelivered, left)
         (folder / _ID).write_text(self._run.id)
         (folder / _UNDELIVERED).write_text(str(self._first_undelivered))
         self._send_undelivered()
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log_config(self, config: Mapping[str, Any]) -> None:
+        self._run.config.update(config, allow_val_change=True)
+
+    def log(self, step: int, values: Mapping[str, float | str]) -> None:
         try:
             self._send(step, values)
         except ConnectionError:
@@ -96,11 +103,11 @@ class WeightsAndBiases:
     def _send_undelivered(self) -> None:
         assert self._directory is not None
         # A run that the server has resumed says how far it got.
-        delivered = self._run.summary.get(_AXIS, 0) if self._run.resumed else 0
+        delivered = self._run.summary.get(_AXIS, -1) if self._run.resumed else -1
         for step, values in rows_from(self._directory, max(self._first_undelivered, delivered + 1)):
             self._send(step, values)
 
-    def _send(self, step: int, values: Mapping[str, float]) -> None:
+    def _send(self, step: int, values: Mapping[str, float | str]) -> None:
         # Name by name: defining "*" would also move the user's own charts to our axis.
         for name in values.keys() - self._defined:
             if "*" in name:

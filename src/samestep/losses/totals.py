@@ -1,7 +1,7 @@
 """Adds up the terms of micro-batches, first on each rank and then over all of them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,25 +17,13 @@ from samestep.losses.matching import Key, Shape, is_mean, matched, shape_of
 from samestep.losses.terms import BARE_TENSOR_FIX, Collect, Kept, Term, parts_of, rows_of
 
 
-class Result(Mapping[str, Any]):
+class Result(dict[str, Any]):
     """The values of a step or an evaluation, equal on all ranks."""
 
-    def __init__(self, values: dict[str, Any], counts: dict[str, Any]) -> None:
-        self._values = values
-        self.counts = counts
+    def __init__(self, values: Any, counts: dict[str, Any] | None = None) -> None:
+        super().__init__(values)
+        self.counts = counts or {}
         """Each mean's denominator; a tuple of them for a term with several."""
-
-    def __getitem__(self, name: str) -> Any:
-        return self._values[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __repr__(self) -> str:
-        return repr(self._values)
 
 
 def named_terms(returned: Any) -> dict[str, Term | Collect]:

@@ -1,4 +1,4 @@
-"""A run's directory: its lock, what goes into a checkpoint, and whether one can be continued."""
+"""A run's directory: its lock, which checkpoint it starts from, and what goes into one."""
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,23 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep import arguments
 from samestep.checkpoint import files, lock, pending
 from samestep.checkpoint.best import Score
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.sharing import Borrowed
-from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
-from samestep.checkpoint.structure import tied_differences
-from samestep.checkpoint.tree import copied
-from samestep.checkpoint.weights import bullet_list
-from samestep.data.changes import plan_changes
+from samestep.checkpoint.store import CheckpointStore, numbered
+from samestep.config import Config
 from samestep.data.feed import Feed
-from samestep.data.plan import StepSamples, digest, membership
+from samestep.data.plan import membership
 from samestep.devices import accelerator
 from samestep.distributed.communicator import Communicator
-from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+from samestep.errors import CheckpointError, raised_on_all_ranks
 from samestep.training.beginning import Beginning
-from samestep.training.entries import ModuleEntry
+from samestep.training.entries import kinds_of
+from samestep.training.origin import Origin, run_of
+from samestep.training.resume import Resume, samples_digest
 from samestep.training.state import State
 from samestep.training.step import StepRecord
 
@@ -33,6 +31,9 @@ class Position(NamedTuple):
     step: int
     """The last step that has ended."""
     is_finished: bool
+    is_new_branch: bool = False
+    parent: Path | None = None
+    """The directory of the run that it has just branched from."""
 
 
 class RunDirectory:
@@ -44,6 +45,8 @@ class RunDirectory:
         state: State,
         bits: dict[str, Any],
         keep: int | None,
+        config: Config | None,
+        resume_from: Path | None,
     ) -> None:
         self.path = path
         self._comm = comm
@@ -52,6 +55,9 @@ class RunDirectory:
         self._state = state
         self._bits = bits
         self._keep = keep
+        self._config = config
+        self._origin = Origin(resume_from, path) if resume_from else None
+        self._branched_from: dict[str, Any] | None = None
         self._store = CheckpointStore(path, comm)
 
     @contextmanager
@@ -114,62 +120,40 @@ class RunDirectory:
         return mark.name
 
     def resume(self) -> Position:
-        """Load the newest whole checkpoint, if any. Every rank must call."""
-        checkpoint = self._store.newest()
-        if checkpoint is None:
+        """Load the newest whole checkpoint, or else the one to branch from. On every rank."""
+        comm, origin, checkpoint = self._comm, self._origin, self._store.newest()
+        resume = Resume(
+            self._feed,
+            self._state,
+            self._beginning,
+            self._bits,
+            self._config,
+            self._home,
+            is_main=comm.rank == 0,
+        )
+        if checkpoint is None and origin is None:
             return Position(0, False)
-        folder, manifest = checkpoint
-        step, facts, entries = int(manifest["step"]), manifest["state"], self._state.entries
-        old, new = {name: each["kind"] for name, each in facts.items()}, self._kinds()
-        if old != new:
-            self._refuse(checkpoint, [f"`state` held {old}, now {new}"])
-        position = Position(step, manifest.get("finished", False) or step == self._plan.steps)
-        tree = files.read_tree(folder)
-        for name, entry in entries.items():
-            entry.prepare(facts[name], tree[name])
-        templates = {name: entry.template() for name, entry in entries.items()}
-        # A module and an optimizer put their own tensors in place, and need no second copy there.
-        loose = [
-            n for n, e in entries.items() if not (isinstance(e, ModuleEntry) or e.optimizers())
-        ]
-        saved = files.load(folder, manifest, tree, templates, dict.fromkeys(loose, self._home))
-        found = self._plan_differences(manifest)
-        for name, entry in entries.items():
-            lines = entry.differences(facts[name], saved[name])
-            lines += self._beginning.differences(name, facts[name])
-            if position.is_finished and "update" in facts[name]:
-                # These would apply from the next update on, but there is none.
-                lines += arguments.differences(facts[name]["update"], entry.facts()["update"], "")
-            found += [f'"{name}": {line}' for line in lines]
-        if found := found or tied_differences(self._state.models_with(saved)):
-            self._refuse(checkpoint, found)
-        self._feed.resume(manifest)
-        if self._comm.rank == 0 and not position.is_finished:
-            self._warn_of_changes(manifest, saved)
-        self._restore(checkpoint, saved)
-        self._beginning.go_on_from(facts)
-        return position
+        if checkpoint is None:
+            assert origin is not None
+            checkpoint, self._branched_from = comm.from_main("finding `resume_from`", origin.find)
+            resume.branch(checkpoint)
+            return Position(checkpoint.manifest["step"], False, True, run_of(checkpoint))
+        step, self._branched_from = (
+            checkpoint.manifest["step"],
+            checkpoint.manifest.get("branched_from"),
+        )
+        if origin:
+            comm.from_main(
+                "checking `resume_from`", lambda: origin.require_same(self._branched_from)
+            )
+        is_finished = checkpoint.manifest.get("finished", False) or step == self._plan.steps
+        resume.go_on(checkpoint, is_finished=is_finished)
+        return Position(step, is_finished)
 
-    def _restore(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
-        state, manifest = self._state, checkpoint.manifest
-        if not self._schedule_differences(manifest):
-            state.restore(saved, manifest.get("sharing"))
-            return
-        # A schedule may read the state, as one in tokens does, so it is asked again once loaded.
-        before = state.dump()
-        sharing, before = {"links": state.links(before), "borrowed": []}, copied(before)
-        state.restore(saved, manifest.get("sharing"))
-        if found := self._schedule_differences(manifest):
-            state.restore(before, sharing)
-            hint = "(a variable that the schedule reads and the loop changes must be in `state`)"
-            self._refuse(checkpoint, [*found[:3], hint])
-
-    def _schedule_differences(self, manifest: Mapping[str, Any]) -> list[str]:
-        return [
-            f'"{name}": {line}'
-            for name, entry in self._state.entries.items()
-            for line in entry.schedule_differences(manifest["state"][name])
-        ]
+    @property
+    def first_position(self) -> int:
+        """The step that the run began after."""
+        return int(self._branched_from["step"]) if self._branched_from else 0
 
     def leave(self) -> None:
         self._beginning.leave()
@@ -234,14 +218,18 @@ class RunDirectory:
                 "holds those at the end of its step, so there is none to load yet. Call "
                 "`load_weights` in the next step, or below the `with` block."
             )
-        return pending.Pending(self._kinds(), lambda key: self._state.entries[key].dump())
-
-    def _kinds(self) -> dict[str, str]:
-        return {name: entry.kind for name, entry in self._state.entries.items()}
+        return pending.Pending(
+            kinds_of(self._state.entries), lambda key: self._state.entries[key].dump()
+        )
 
     def _facts(self, step: int) -> dict[str, Any]:
-        plan = membership(self._plan) | {"steps": self._plan.steps, "last": self._digest(step)}
+        plan = membership(self._plan) | {
+            "steps": self._plan.steps,
+            "last": samples_digest(self._plan, step),
+        }
+        optional = {"config": self._config, "branched_from": self._branched_from}
         return {
+            **{name: value for name, value in optional.items() if value is not None},
             **self._feed.history.dump(plan),
             **self._feed.position(step),
             "processes": self._comm.size,
@@ -251,46 +239,3 @@ class RunDirectory:
                 for name, entry in self._state.entries.items()
             },
         }
-
-    def _digest(self, step: int) -> str | None:
-        if self._plan.is_streamed:
-            return None  # Its position has a checksum of the records.
-        return digest(StepSamples(self._plan, step).indices)
-
-    def _plan_differences(self, manifest: Mapping[str, Any]) -> list[str]:
-        step = manifest["step"]
-        if found := plan_changes(manifest["plan"], self._plan, step, "the plan's "):
-            return [
-                f"{line} (digests; another tokenizer or truncation?)" if "lengths" in line else line
-                for line in found
-            ]
-        if step > self._plan.steps:
-            return [f"it is at step {step}, but the plan now ends at step {self._plan.steps}"]
-        if manifest["plan"]["last"] != self._digest(step):
-            return [f"step {step} now holds other samples, as a carried tail does in a longer plan"]
-        return []
-
-    def _refuse(self, checkpoint: Checkpoint, found: list[str]) -> None:
-        raise CheckpointError(
-            f"This run cannot continue {checkpoint.folder}, which is another experiment:"
-            f"{bullet_list(found)}Nothing was changed. Undo the change to resume. To go on from "
-            f'these weights instead, call `load_weights(model, "{self.path}")` and use a new '
-            "`directory`."
-        )
-
-    def _warn_of_changes(self, manifest: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-        overrides = [
-            f'"{name}": {line}'
-            for name in self._state.entries
-            for line in self._beginning.doubts(name, manifest["state"][name], saved[name])
-        ]
-        if overrides:
-            warn(
-                f"The checkpoint's settings replace the script's:{bullet_list(overrides)}"
-                "That is right if the loop itself changed them. To train with the script's, use "
-                "`load_weights` and a new `directory`."
-            )
-        changes = arguments.differences({"norm_group": None} | manifest["bits"], self._bits, "")
-        changes += arguments.differences(manifest, {"noise": self._feed.history.noise}, "")
-        if changes and (manifest["bits"]["bitwise"] or self._bits["bitwise"]):
-            warn(f"The bits will differ from those of an unbroken run:{bullet_list(changes)}")

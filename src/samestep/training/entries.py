@@ -64,6 +64,10 @@ class Entry:
         """Why the saved entry cannot be continued by this one."""
         return []
 
+    def scheduler_differences(self, facts: Facts) -> list[str]:
+        """In the kinds of scheduler, which only a branch may change."""
+        return []
+
     def schedule_differences(self, facts: Facts) -> list[str]:
         """Where the schedulers' functions give other values than they did for the steps so far."""
         return arguments.differences(facts.get("values", {}), self._values(facts), _SCHEDULER)
@@ -162,11 +166,10 @@ class LearnerEntry(ModuleEntry):
         learner, found = self.value, super().differences(facts, saved)
         if not found and saved["optimizer_parameters"] != learner.group_names():
             found.append("the optimizers hold other parameters, or hold them in other groups")
-        for role, own in (("optimizers", learner.optimizers), ("schedulers", learner.schedulers)):
-            old, new = [each["type"] for each in facts[role]], [type(e).__name__ for e in own]
-            if old != new:
-                return [*found, f"the {role} were {old}, now {new}"]
-        return found
+        return found + _type_differences("optimizers", facts, learner.optimizers)
+
+    def scheduler_differences(self, facts: Facts) -> list[str]:
+        return _type_differences("schedulers", facts, self.value.schedulers)
 
     def schedule_differences(self, facts: Facts) -> list[str]:
         return [
@@ -176,6 +179,15 @@ class LearnerEntry(ModuleEntry):
                 old, settings.function_values(scheduler, facts["updates"]), _SCHEDULER
             )
         ]
+
+
+def _type_differences(role: str, facts: Facts, own: list[Any]) -> list[str]:
+    old, new = [each["type"] for each in facts[role]], [type(each).__name__ for each in own]
+    return [f"the {role} were {old}, now {new}"] * (old != new)
+
+
+def kinds_of(entries: Mapping[str, Entry]) -> dict[str, str]:
+    return {name: entry.kind for name, entry in entries.items()}
 
 
 def make_entry(name: str, value: Any) -> Entry:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from samestep.arguments import Limit, optional_seconds, optional_whole_number, whole_number
 from samestep.checkpoint import pending
+from samestep.config import flat_config
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.prefetch import Workers
@@ -20,15 +21,17 @@ from samestep.distributed.communicator import current_communicator
 from samestep.engine.layout import Limits, make_feed
 from samestep.engine.passes import Counts
 from samestep.errors import InputError, say
+from samestep.loggers.metrics_file import Row
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.modules.mesh import data_parallel
 from samestep.rng.generators import preserved
 from samestep.training.bitwise import refuse_unrepeatable, repeatable_kernels, what_bits_depend_on
-from samestep.training.directory import RunDirectory
+from samestep.training.directory import Position, RunDirectory
 from samestep.training.learner import Learner
 from samestep.training.outputs import Outputs
 from samestep.training.recording import Recording
+from samestep.training.rows import row_of
 from samestep.training.state import State
 from samestep.training.step import Step, StepRecord
 from samestep.training.updates import Updates
@@ -56,6 +59,9 @@ class Run:
         worker_timeout: The most seconds to wait for a worker's batch. By default no limit.
         directory: Holds `metrics.jsonl` and the checkpoints. The run resumes from it.
         keep: How many numbered checkpoints to keep. By default all.
+        resume_from: Another run's directory or checkpoint, to branch from with this script's rates,
+            schedule and config. It is read only until `directory` has a checkpoint.
+        config: The experiment's settings, which a resume must keep: a dict, dataclass or Namespace.
         loggers: Trackers that also get what is logged.
         bitwise: Whether to end on the same bits on any number of processes.
         audit: Whether to check, at each learner's first update, that the loss ignores the cut.
@@ -82,6 +88,8 @@ class Run:
         worker_timeout: float | None = None,
         directory: str | os.PathLike[str] | None = None,
         keep: int | None = None,
+        resume_from: str | os.PathLike[str] | None = None,
+        config: Any = None,
         loggers: Any = None,
         bitwise: bool = False,
         audit: bool = True,
@@ -114,9 +122,12 @@ class Run:
             self._updates = Updates(
                 self._feed, replicas, self._state, audits=bool(audit), accept=accept
             )
-            self._directory = self._make_directory(directory, optional_whole_number("keep", keep))
-            path = self._directory.path if self._directory else None
-            self._outputs = Outputs(path, loggers, progress)
+            path = _checked_path("directory", directory)
+            self._config = flat_config(config, path)
+            self._directory = self._make_directory(
+                path, optional_whole_number("keep", keep), _checked_path("resume_from", resume_from)
+            )
+            self._outputs = Outputs(path, loggers, self._config, progress)
             self._recording = Recording(path, comm, self._feed, self._state) if path else None
             self._require_agreement(bool(audit))
         self._resources: ExitStack | None = None
@@ -125,6 +136,8 @@ class Run:
         self._finished_steps = self._saved_step = 0
         self._is_finished = False
         self._open_step: StepRecord | None = None
+        self._held_row: Row | None = {}
+        """What was logged before the loop and is not written. None once the loop has begun."""
 
     @property
     def audits(self) -> Mapping[str, str]:
@@ -162,6 +175,20 @@ class Run:
                 dataset, fn, micro_batch, micro_tokens, lengths, collate, label
             )
 
+    def log(self, **groups: Any) -> None:
+        """`step.log` outside the loop: for step 0 before it, and for the last step after it.
+
+        A run that resumes keeps what it logged before its first step, and passes over the same
+        call, which now sees trained weights.
+        """
+        step = self._open_step
+        if step and not (step.at_break and step.is_untouched):
+            step.log(groups)
+        elif self._held_row is not None and not (self._was_entered and self._is_at_beginning):
+            self._held_row |= row_of(groups)
+        else:
+            self._add_to_last_row(row_of(groups))
+
     def wait_for_save(self) -> None:
         """Return once the checkpoints of earlier steps are in place. Any rank may call alone."""
         if self._directory and self._resources is not None:
@@ -176,13 +203,17 @@ class Run:
             stack.callback(self._feed.end)
             if self._feed.layout.bitwise:
                 stack.enter_context(repeatable_kernels())
-            if self._directory:
-                self._resume(self._directory, stack)
+            start = self._resume(self._directory, stack) if self._directory else Position(0, False)
             self._state.copy_from_main(self._replicas, resumed=self._finished_steps > 0)
             if self._recording and not self._is_finished:
-                self._recording.open(stack, self._finished_steps, None, None)
-            if self._comm.rank == 0 and not self._is_finished:
-                self._outputs.open(stack, self._plan, self._finished_steps)
+                self._recording.open(stack, start.step, self._config, start.parent)
+            if self._comm.rank == 0:
+                self._outputs.open(stack, self._plan, start)
+            if start.is_new_branch:
+                self._save([None], None, waits=False)  # The parent may prune its own, or go on.
+            if self._held_row and not start.step:
+                self._add_to_last_row(self._held_row)
+            self._held_row = {}
             self._comm.exchange("the start of the run", None)
             self._resources = stack.pop_all()
         return self
@@ -210,17 +241,27 @@ class Run:
             with self._resources, self._comm.together():
                 step = self._open_step
                 self._end_step()
+                self._add_to_last_row(self._held_row or {})  # With no loop, it was no baseline.
                 self.wait_for_save()
                 self._comm.exchange("the end of the run", None)
                 self._stop_if_asked(step)
         finally:
             if self._open_step:
                 self._open_step.has_ended = True
-            self._resources = self._open_step = None
+            self._resources = self._open_step = self._held_row = None
 
-    def _resume(self, directory: RunDirectory, stack: ExitStack) -> None:
+    @property
+    def _is_at_beginning(self) -> bool:
+        return not self._directory or self._finished_steps == self._directory.first_position
+
+    def _add_to_last_row(self, row: Row) -> None:
+        if row and self._comm.rank == 0:
+            self._outputs.add(self._finished_steps, row)
+
+    def _resume(self, directory: RunDirectory, stack: ExitStack) -> Position:
         stack.enter_context(directory.locked())
-        done, self._is_finished = directory.resume()
+        start = directory.resume()
+        done, self._is_finished = start.step, start.is_finished
         self._finished_steps, self._saved_step, self._first_step = done, done, done + 1
         stack.callback(directory.leave)
         if not self._is_finished:
@@ -229,15 +270,18 @@ class Run:
             pending.offered(directory.path, lambda name: directory.unwritten(self._open_step, name))
         )
         stack.enter_context(signals.stop_requests(self._comm, "SIGTERM", "SIGINT", "SIGUSR1"))
-        if self._comm.rank == 0 and done:
+        if self._comm.rank == 0 and done and not start.is_new_branch:
             path, total = directory.path, self._plan.steps
             if self._is_finished:
                 steps = f"all {total} steps" if done == total else f"at step {done} of {total}"
                 say(f"{path} has already finished {steps}; its last state is loaded")
             else:
                 say(f"resuming {path} after step {done} of {total}")
+        return start
 
     def _steps(self) -> Iterator[Step]:
+        self._held_row = None
+        self._outputs.begin_loop()
         versions = self._state.versions if self._directory else None
         while True:
             with self._comm.together():
@@ -292,12 +336,14 @@ class Run:
         if self._directory:
             self._directory.saver.raise_failure()
         if saves:
-            self._save(saves, step)
+            # With no step to follow, a copy would gain nothing.
+            waits = self._is_finished or bool(self._comm.agreed_signal or step.at_break)
+            self._save(saves, step, waits=waits)
         elif self._directory and number == self._first_step:
             self._directory.expect_saves(number)  # Optimizers and the loop have now filled it.
         self._stop_if_asked(step)
 
-    def _save(self, names: list[str | None], step: StepRecord | None) -> None:
+    def _save(self, names: list[str | None], step: StepRecord | None, *, waits: bool) -> None:
         assert self._directory is not None
         if step and step.at_break:
             updates, versions = step.at_break
@@ -311,10 +357,6 @@ class Run:
         if self._recording:
             self._recording.flush()
         for_good = step is not None and step.finishes
-        # With no step to follow, a copy would gain nothing.
-        waits = (
-            self._is_finished or bool(self._comm.agreed_signal) or not step or bool(step.at_break)
-        )
         self._directory.save(
             self._finished_steps,
             names,
@@ -329,22 +371,25 @@ class Run:
     def _stop_if_asked(self, step: StepRecord | None) -> None:
         if number := self._comm.agreed_signal:
             if self._saved_step < self._finished_steps:
-                self._save([None], step)
+                self._save([None], step, waits=True)
             self.wait_for_save()
             if self._comm.rank == 0:
                 say(f"stopped and saved at step {self._finished_steps}; run again to go on")
             signals.stop(number)
 
-    def _make_directory(self, directory: Any, keep: int | None) -> RunDirectory | None:
-        if directory is None:
+    def _make_directory(
+        self, path: Path | None, keep: int | None, resume_from: Path | None
+    ) -> RunDirectory | None:
+        if path is None:
+            if resume_from is not None:
+                raise InputError("`resume_from` begins a new run, which needs a `directory` too.")
             if keep is not None:
                 raise InputError("`keep` counts checkpoints, but there is no `directory` for them.")
             return None
-        if not isinstance(directory, str | os.PathLike) or "://" in str(directory):
-            raise InputError(f"`directory` is {directory!r}. Pass a path on a mounted file system.")
-        path = Path(directory).expanduser().absolute()
         bits = what_bits_depend_on(self._plan, self._state, self._feed.layout)
-        return RunDirectory(path, self._comm, self._feed, self._state, bits, keep)
+        return RunDirectory(
+            path, self._comm, self._feed, self._state, bits, keep, self._config, resume_from
+        )
 
     def _require_agreement(self, audit: bool) -> None:
         plan, layout = self._plan, self._feed.layout
@@ -360,6 +405,7 @@ class Run:
             "`noise`": self._feed.history.noise,
             "having a `directory`": bool(self._directory),
             "the kind of device": self._feed.device.type,
+            **{f"the config's `{key}`": value for key, value in (self._config or {}).items()},
             **self._state.outline(),
         }
         fix = "Give every rank the same plan, model and settings; none may depend on the rank."
@@ -381,6 +427,14 @@ def _require_matching(plan: Any, dataset: Any) -> None:
             f"The dataset has {size:,} samples, but the plan was made for {spec_of(plan).size:,}. "
             "Use `Plan(len(dataset), ...)`, with the whole dataset on every rank."
         )
+
+
+def _checked_path(name: str, given: Any) -> Path | None:
+    if given is None:
+        return None
+    if not isinstance(given, str | os.PathLike) or "://" in str(given):
+        raise InputError(f"`{name}` is {given!r:.80}. Pass a path on a mounted file system.")
+    return Path(given).expanduser().absolute()
 
 
 def _checked_workers(number: Any, prefetch_factor: Any, timeout: Any) -> Workers:

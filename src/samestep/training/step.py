@@ -1,8 +1,7 @@
 """One global batch, as the user's loop sees it."""
 
 import math
-import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,10 +10,12 @@ from samestep.checkpoint.best import Score
 from samestep.checkpoint.store import check_name
 from samestep.data.plan import StepSamples
 from samestep.engine.passes import Counts
-from samestep.errors import InputError, warn
+from samestep.errors import InputError
+from samestep.loggers.metrics_file import Row
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.training.learner import Learner
+from samestep.training.rows import as_number, row_of, validation_in
 
 Update = Callable[["StepRecord", Learner, Loss, Counts | None], Result]
 
@@ -27,7 +28,9 @@ class StepRecord:
     is_last: bool
     updates: int = 0
     loss: float = math.nan
-    row: dict[str, float] = field(default_factory=dict)
+    row: Row = field(default_factory=dict)
+    validation: tuple[str, float] | None = None
+    """What the progress line is to show of the row."""
     saves: dict[str | None, list[int]] = field(default_factory=dict)
     """Each checkpoint's name, with the parameters' versions when it was asked for."""
     scores: dict[str, Score] = field(default_factory=dict)
@@ -45,6 +48,11 @@ class StepRecord:
     @property
     def is_untouched(self) -> bool:
         return not (self.updates or self.row or self.saves or self.finishes)
+
+    def log(self, groups: Mapping[str, Any]) -> None:
+        row = row_of(groups)
+        self.row |= row
+        self.validation = validation_in(groups, row) or self.validation
 
 
 class Step:
@@ -97,17 +105,7 @@ class Step:
     def log(self, **groups: Any) -> None:
         """Add to this step's row: `train=result` gives "train/loss" and so on; `lr=0.1`, "lr"."""
         self._require_open()
-        row: dict[str, float] = {}
-        for name, value in groups.items():
-            if name == "step":
-                raise InputError('"step" is the row\'s own number. Log under another name.')
-            if not isinstance(value, Mapping) and _number(value) is None:
-                raise InputError(
-                    f"`{name}` is {value!r:.60}, which cannot be logged. "
-                    "Pass a number, or a mapping such as `update` and `evaluate` return."
-                )
-            row.update(_flattened(name, value))
-        self._record.row |= row
+        self._record.log(groups)
 
     def save(
         self,
@@ -129,7 +127,7 @@ class Step:
         if name is not None:
             check_name(name)
         if by is not None or keep is not None or mode != "min":
-            if name is None or (value := _number(by)) is None:
+            if name is None or (value := as_number(by)) is None:
                 raise InputError(
                     f"`save` got the name {name!r} and `by={by!r:.40}`. To keep the best, pass a "
                     'name and a number, as in `step.save("best", by=result["loss"], keep=2)`.'
@@ -156,25 +154,5 @@ class Step:
         if self._record.has_ended:
             raise InputError(
                 f"Step {self.number} has ended. Do this inside the loop, under `if step.is_last:` "
-                "for the end of training."
+                "for the end of training. After the loop, `run.log` adds to the last row."
             )
-
-
-def _number(value: Any) -> float | None:
-    value = value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    return float(value) if isinstance(value, numbers.Real) else None
-
-
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    if isinstance(value, Mapping):
-        for inner, item in value.items():
-            if isinstance(item, float) or not isinstance(value, Result):  # Not `Collect`'s rows.
-                yield from _flattened(f"{name}/{inner}", item)
-    elif (number := _number(value)) is not None:
-        yield name, number
-    elif isinstance(value, list) or hasattr(value, "shape"):
-        warn(f'"{name}" holds several values, so it is not logged. Log numbers only.')
-    else:
-        raise InputError(f'"{name}" is {value!r:.60}, which cannot be logged. Log numbers only.')

@@ -1,0 +1,128 @@
+"""Loads another run's state under the script's own rates, schedules and frozen layers."""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+from samestep import arguments
+from samestep.checkpoint.branching import ScriptRates, can_be_replayed
+from samestep.checkpoint.module_flags import modes, trained
+from samestep.training.entries import DictEntry, Entry, Facts, LearnerEntry, ModuleEntry
+from samestep.training.state import State
+
+
+def entry_differences(state: State, facts: Mapping[str, Facts]) -> list[str]:
+    """A branch may leave entries out, and add those that owe nothing to the steps taken."""
+    return [
+        f'`state["{name}"]` is not in the checkpoint, which holds {list(facts)}'
+        if name not in facts
+        else f'`state["{name}"]` was a {facts[name]["kind"]}, now a {entry.kind}'
+        for name, entry in state.entries.items()
+        if facts.get(name, {}).get("kind") != entry.kind
+        and (name in facts or not (isinstance(entry, DictEntry) or _is_scheduler(entry)))
+    ]
+
+
+class Branch:
+    """What the script makes as the old run's script did is loaded as a resume would load it."""
+
+    def __init__(self, state: State, own: Mapping[str, Facts], old: Mapping[str, Facts]) -> None:
+        """`own` is what the script began with, and `old` the manifest's `state`."""
+        self._state, self._own, self._old = state, own, old
+        self._began = {name: facts.get("began", facts) for name, facts in old.items()}
+        self._has_lost_scheduler = any(
+            began.get("schedulers") and name not in state.entries and old[name]["kind"] == "object"
+            for name, began in self._began.items()
+        )
+
+    def restore(self, saved: dict[str, Any], sharing: Any, steps_left: int) -> list[str]:
+        """Returns a few words on the rate of each entry that has an optimizer."""
+        entries = self._state.entries
+        trainers = {name: self._rates(name) for name in saved if entries[name].optimizers()}
+        was = {name: _saved_rate(saved[name]) for name in trainers}
+        is_new = {name: self._has_new_settings(name, rates) for name, rates in trainers.items()}
+        for name, entry in entries.items():
+            if isinstance(entry, ModuleEntry):
+                self._keep_own_flags(name, entry, saved[name])
+        for name in filter(is_new.get, trainers):
+            for each in self._scheduling(name):
+                if isinstance(entry := entries[each], LearnerEntry):
+                    saved[each]["schedulers"] = entry.value.dump()["schedulers"]
+                else:
+                    saved.pop(each, None)
+        if sharing:  # Nothing can be shared with an entry that is left out.
+            loaded = tuple(f"{name}[" for name in saved)
+            links = {k: to for k, to in sharing["links"].items() if f"{to[0]}[".startswith(loaded)}
+            sharing = sharing | {"links": links}
+        self._state.restore(saved, sharing)
+        lines = []
+        for name, rates in trainers.items():
+            # A schedule's function may read the state, so it is asked once that is loaded.
+            is_changed = is_new[name] or any(
+                entries[each].schedule_differences(self._old[each])
+                for each in self._scheduling(name)
+            )
+            taken = self._steps_taken(name) if is_changed else None
+            rates.apply(self._optimizers_began(name), taken, steps_left)
+            rate = float(entries[name].optimizers()[0].param_groups[0]["lr"])
+            lines.append(f'the rate of "{name}" is {rate:.4g}, and was {was[name]:.4g}')
+        return lines
+
+    def _scheduling(self, name: str) -> list[str]:
+        """The entries whose schedulers set this one's rates."""
+        own = self._state.entries[name]
+        others = [
+            other
+            for other, entry in self._state.entries.items()
+            if _is_scheduler(entry) and entry.value.optimizer in own.optimizers()
+        ]
+        return [name] * isinstance(own, LearnerEntry) + others
+
+    def _rates(self, name: str) -> ScriptRates:
+        entries = self._state.entries
+        schedulers = [s for each in self._scheduling(name) for s in entries[each].schedulers()]
+        return ScriptRates(entries[name].optimizers(), schedulers)
+
+    def _optimizers_began(self, name: str) -> list[dict[str, Any]]:
+        return self._began[name].get("optimizers") or [{}]
+
+    def _has_new_settings(self, name: str, rates: ScriptRates) -> bool:
+        if self._has_lost_scheduler or rates.changes_a_rate(self._optimizers_began(name)):
+            return True
+        for each in self._scheduling(name):
+            olds = self._began.get(each, {}).get("schedulers", [])
+            pairs = zip_longest(olds, self._own[each]["schedulers"])
+            if any(not (old and new) or arguments.differences(old, new, "") for old, new in pairs):
+                return True
+        return False
+
+    def _steps_taken(self, name: str) -> list[int]:
+        """By each scheduler. One that the loop steps, and that is new, begins here."""
+        taken = []
+        for each in self._scheduling(name):
+            entry, old = self._state.entries[each], self._old.get(each, {})
+            if isinstance(entry, LearnerEntry):
+                taken += [entry.value.updates] * len(entry.schedulers())
+            else:
+                steps = int(old.get("values", {}).get("steps", 0))
+                taken.append(steps if can_be_replayed(entry.value) else 0)
+        return taken
+
+    def _keep_own_flags(self, name: str, entry: ModuleEntry, saved: dict[str, Any]) -> None:
+        """Those that the script sets otherwise than the old one did."""
+        began = self._began[name].get("flags", {})
+        for key, flags, label in (
+            ("frozen", trained(entry.model), "`{}.requires_grad`"),
+            ("in_eval_mode", modes(entry.model), "`{}.training`"),
+        ):
+            own = {n: on for n, on in flags.items() if began.get(label.format(n or "model")) != on}
+            saved[key] = [n for n in saved[key] if n not in own] + [n for n in own if not own[n]]
+
+
+def _is_scheduler(entry: Entry) -> bool:
+    return not isinstance(entry, LearnerEntry) and bool(entry.schedulers())
+
+
+def _saved_rate(saved: Mapping[str, Any]) -> float:
+    optimizer = saved["optimizers"][0] if "optimizers" in saved else saved
+    return float(optimizer["param_groups"][0]["lr"])

@@ -1,0 +1,95 @@
+"""`config=` is stored and compared, without the layout and without secrets."""
+
+import dataclasses
+import enum
+import json
+import math
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import samestep as ss
+from samestep.errors import CheckpointError, InputError
+
+
+class Size(enum.Enum):
+    SMALL = "small"
+
+
+@dataclasses.dataclass
+class Adapter:
+    rank: int = 4
+    targets: frozenset = frozenset({"q", "v", "k"})
+
+
+def train(directory, config, steps=2):
+    plan = ss.Plan(4, batch_size=2, steps=steps)
+    with ss.Run(plan, [0] * 4, directory=directory, config=config, progress=False) as run:
+        return [step.number for step in run]
+
+
+def stored(directory):
+    manifest = directory / "checkpoints" / "step-00000002" / "manifest.json"
+    return json.loads(manifest.read_text())["config"]
+
+
+def test_options_as_scripts_hold_them_are_stored_as_json_and_resume(tmp_path):
+    def options(micro_batch):
+        return Namespace(
+            lora=Adapter(), size=Size.SMALL, data=Path("data/a"), betas=(0.9, np.float64(0.95)),
+            limit=math.nan, dtype=torch.bfloat16, act=torch.nn.GELU, weights=torch.tensor([1, 2]),
+            eos_token="</s>", hf_token=f"secret{micro_batch}", wandb={"api_key": "secret"},
+            loader={"num_workers": micro_batch}, micro_batch=micro_batch, out=str(tmp_path),
+        )  # fmt: skip
+
+    train(tmp_path, options(1))
+    assert stored(tmp_path) == {
+        "lora.rank": 4, "lora.targets": ["k", "q", "v"], "size": "small", "data": "data/a",
+        "betas": [0.9, 0.95], "limit": "nan", "dtype": "torch.bfloat16", "act": "GELU",
+        "weights": [1, 2], "eos_token": "</s>",
+    }  # fmt: skip
+    assert not any(b"secret" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+    assert train(tmp_path, options(2), steps=3) == [3]
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"lora": Adapter(8)}, "`lora.rank` was 4, now 8"),
+        ({"lora": Adapter(), "noise": 0.1}, "`noise` was absent, now 0.1"),
+        ({"lora": {"rank": 4}}, "`lora.targets` was .*, now absent"),
+        (None, "had a `config`, and now has none"),
+    ],
+)
+def test_a_difference_stops_the_resume_and_names_the_key(tmp_path, config, message, steps):
+    train(tmp_path, {"lora": Adapter()})
+    with pytest.raises(CheckpointError, match=message):
+        train(tmp_path, config, steps)
+
+
+def test_a_run_that_had_no_config_takes_one(tmp_path):
+    train(tmp_path, None, steps=1)
+    assert train(tmp_path, Adapter()) == [2]
+    assert stored(tmp_path)["rank"] == 4
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("a.yaml", "`config` is a str"),
+        ({"a": {"tokenizer": object()}}, "`a.tokenizer` in `config` is a object"),
+        ({"a.b": 1, "a": {"b": 2}}, "two values for `a.b`"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(config, message):
+    with pytest.raises(InputError, match=message):
+        train(None, config)
+
+
+def test_ranks_must_agree(ranks):
+    for error in ranks.errors(2, lambda: train(None, {"seed": torch.distributed.get_rank()})):
+        assert "the config's `seed`" in str(error)
