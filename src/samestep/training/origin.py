@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint import files
+from samestep.checkpoint.finding import find_checkpoint
 from samestep.checkpoint.store import Checkpoint
-from samestep.checkpoint.weights import _find as find_checkpoint
 from samestep.errors import CheckpointError, InputError
 
 
@@ -23,7 +23,7 @@ class Origin:
 
     def find(self) -> tuple[Checkpoint, dict[str, Any]]:
         """The checkpoint, and what the branch's manifests are to say of it."""
-        checkpoint = find_checkpoint(self._given, None)
+        checkpoint = find_checkpoint(self._given)
         checksum = json.loads((checkpoint.folder / files.MANIFEST).read_bytes())["checksum"]
         step = checkpoint.manifest["step"]
         return checkpoint, {"path": str(self._given), "step": step, "checksum": checksum}
