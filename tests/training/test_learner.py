@@ -56,6 +56,27 @@ def test_several_optimizers_and_schedulers_step_once_an_update():
     assert_close(model.state_dict(), expected.state_dict())
 
 
+def test_each_groups_rate_is_given_as_it_was_used():
+    def rates(*groups):
+        model = net()
+        own = [each | {"params": [p]} for each, p in zip(groups, model.parameters(), strict=False)]
+        optimizers = [torch.optim.SGD(part) for part in (own[:2], own[2:]) if part]
+        halving = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5)
+        learner = ss.Learner(model, optimizers, scheduler=halving)
+        second = train(learner, lambda x: Mean(model(x) ** 2))[1]
+        return {name: value for name, value in second.items() if name.startswith("lr")}
+
+    assert rates({"lr": 0.5, "name": "all"}) == {"lr": 0.25}
+    assert rates({"lr": 0.5}, {"lr": torch.tensor(0.25), "name": "bias"}, {"lr": 0.1}) == {
+        "lr": 0.25,
+        "lr/0": 0.25,
+        "lr/bias": 0.125,
+        "lr/2": 0.1,
+    }
+    twins = rates({"lr": 0.5, "name": "a"}, {"lr": 0.25, "name": "a"})
+    assert twins == {"lr": 0.25, "lr/a-0": 0.25, "lr/a-1": 0.125}
+
+
 def test_lbfgs_gets_its_closure(ranks):
     def fit(ours):
         model = net().double()

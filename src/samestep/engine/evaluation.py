@@ -1,11 +1,13 @@
 """Evaluation in which every sample counts once, on any layout."""
 
-from collections.abc import Callable, Collection, Generator
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
+
+from torch import nn
 
 from samestep.arguments import Integers
 from samestep.data.cut import cut
@@ -23,10 +25,16 @@ from samestep.engine.packing import evaluates_alone
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.engine.stream_evaluation import Stretches
 from samestep.errors import InputError, raised_on_all_ranks
-from samestep.losses.terms import Loss, require_loss
+from samestep.losses.terms import Joint, Loss, functions_of, require_loss
 from samestep.losses.totals import Result
+from samestep.modules.reachable import modules_reached
 from samestep.modules.wrappers import Modules
 from samestep.rng.generators import preserved
+
+
+def others_reached(fn: Loss, modules: Modules) -> list[nn.Module]:
+    require_loss(fn)
+    return modules_reached(functions_of(fn) if isinstance(fn, Joint) else [fn], modules)
 
 
 @dataclass
@@ -47,6 +55,8 @@ class Evaluation:
     """Whether the run that it belongs to is."""
     stream: EvaluatedStream | None = None
     """If the source holds only the first stretch of it."""
+    others: Sequence[nn.Module] = ()
+    """Further modules that the function may call, such as a weight average."""
 
     def run(self, fn: Loss, group_edges: list[int] | None = None) -> Result:
         """`group_edges` divide the dataset into the groups that a `Joint` combines."""
@@ -66,9 +76,14 @@ class Evaluation:
             )
         settings = Settings(autocast=self.autocast, accept=self.accept, bitwise=self.layout.bitwise)
         groups = self._groups(group_edges or [0, size])
-        with preserved(), modules.modes_preserved(), closing(groups):
+        whole = Modules([*modules.roots, *self.others]) if self.others else modules
+        with preserved(), whole.modes_preserved(), closing(groups):
             for root in modules.roots:
                 root.eval()
+            for root in self.others:
+                if any(module.training for module in root.modules()):
+                    with suppress(NotImplementedError):  # An exported model has one mode.
+                        root.eval()
             return StepEngine(self.comm, settings).evaluate(groups, fn, modules)
 
     @property

@@ -9,7 +9,12 @@ COUPLED, WRONG_COUNT, PADDING = "coupled loss", "wrong count", "padding"
 SIDE_EFFECT, OWN_GENERATOR, BATCH_NORM = "side effect", "own generator", "BatchNorm"
 UNTIED = "untied noise"
 PASSED, UNDECIDED = "passed", "not audited: "
-_ACCEPTABLE = (COUPLED, WRONG_COUNT, PADDING, SIDE_EFFECT, OWN_GENERATOR, BATCH_NORM)
+# Mistakes of the loop, which are wrong on any cut and so are no outcomes of the audit.
+UNSAVED_STATE, STEPPED_TWICE, NO_OPTIMIZER = "unsaved state", "stepped twice", "no optimizer"
+_ACCEPTABLE = (
+    *(COUPLED, WRONG_COUNT, PADDING, SIDE_EFFECT, OWN_GENERATOR, BATCH_NORM),
+    *(UNSAVED_STATE, STEPPED_TWICE, NO_OPTIMIZER),
+)
 
 MIXING = (
     'For Mixup or CutMix, draw each sample\'s partner in the dataset: see "Mixing samples" in '
@@ -43,6 +48,10 @@ def side_effect(things: str, line: str) -> Finding:
         "micro-batch, so the run would depend on the layout. Make that change between steps, "
         "after the update.",
     )
+
+
+def how_to_accept(name: str) -> str:
+    return f'To put up with it, pass `accept=["{name}"]`.'
 
 
 def accepted_outcomes(accept: Any) -> frozenset[str]:
@@ -96,7 +105,7 @@ class Findings:
             if finding.is_fault:
                 message = f"{title} is {finding.step_is}, but {finding.message}"
                 if finding.outcome in _ACCEPTABLE:
-                    message += f' To put up with it, pass `accept=["{finding.outcome}"]`.'
+                    message += f" {how_to_accept(finding.outcome)}"
                 raise raised_on_all_ranks(InputError(f"{message} No weight was changed."))
 
     def warn_once(self, title: str) -> None:

@@ -86,6 +86,10 @@ class Gradients:
         self._widen()
         self.reducer.take_once(ordinal)
 
+    def has(self, parameter: Tensor) -> bool:
+        holder = next((h for p, h in self._widened if p is parameter), parameter)
+        return holder.grad is not None
+
     def norms(self, reader: Reader) -> list[float]:
         """The norm of each gradient's local part, in order, once `reader` has read."""
         found: list[float] = []

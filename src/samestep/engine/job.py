@@ -12,6 +12,7 @@ from samestep.data.step_input import StepInput
 from samestep.engine.gradients import Gradients
 from samestep.engine.hooks import GradientHooks
 from samestep.engine.passes import Counts
+from samestep.engine.unfrozen import Unfrozen
 from samestep.errors import InputError
 from samestep.losses.terms import Joint, Loss, functions_of, require_loss
 from samestep.modules.attributes import is_users_object
@@ -25,6 +26,7 @@ class Job:
     """Those of the latest pass."""
     hooks: GradientHooks
     rider: Callable[[], Any] | None = None
+    without_optimizer: Unfrozen | None = None
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from samestep.engine.audit.groups import GroupAuditor
 from samestep.engine.compat import require_known_torch
 from samestep.engine.experts import Experts
 from samestep.engine.external_parameters import ExternalParameters
-from samestep.engine.findings import COUPLED, PADDING, Findings
+from samestep.engine.findings import COUPLED, NO_OPTIMIZER, PADDING, Findings
 from samestep.engine.gradients import Gradients
 from samestep.engine.hooks import GradientHooks
 from samestep.engine.job import Job
@@ -50,6 +50,7 @@ from samestep.engine.tensor_parallel import (
     require_equal_copies,
     require_equal_losses,
 )
+from samestep.engine.unfrozen import Unfrozen
 from samestep.errors import InputError, is_out_of_memory, raised_on_all_ranks, warn
 from samestep.losses.terms import Joint, Loss, require_loss
 from samestep.losses.totals import RankTotals, Result, TermRecorder, Totals
@@ -74,6 +75,7 @@ class _Report(NamedTuple):
     side_effects: Any
     parameters: Any
     unfrozen: Any
+    without_optimizer: Any
     noise: Any
     batch_norm: Any
     readings: Any
@@ -140,6 +142,7 @@ class StepEngine:
         owners: Sequence[Any] = (),
         is_trial: bool = False,
         rider: Callable[[], Any] | None = None,
+        unfrozen: Unfrozen | None = None,
     ) -> StepGradient:
         """Leave the whole step's gradient in `.grad`, or None if no update is to be made.
 
@@ -148,11 +151,12 @@ class StepEngine:
         search's trial may be infinite. The caller steps the optimizer.
 
         `rider` is called after each training pass, and what it gives travels with the pass's
-        numbers. That spares the caller a message of its own.
+        numbers. That spares the caller a message of its own. `unfrozen` has begun this step.
         """
         self._comm.job.device = modules.device
         job = Job(step, loss, modules, parameters, self._settings.autocast, counts, owners)
         job.rider = rider
+        job.without_optimizer = None if NO_OPTIMIZER in self._settings.accept else unfrozen
         is_synced = job.is_grouped and modules.of_type(nn.SyncBatchNorm)
         with unsynchronised() if is_synced else _NOTHING, self._transaction(job) as start:
             attempt = self._first_attempt(job, loss_scale)
@@ -320,6 +324,9 @@ class StepEngine:
             side_effects,
             len(job.parameters),
             job.unfrozen(),
+            job.without_optimizer.reached(job.gradients)
+            if job.without_optimizer and trains
+            else [],
             self._keying.report(),
             batch_norm.report() if batch_norm else None,
             # A device is waited for once, after the reduction; a CPU's numbers can ride along now.
@@ -370,6 +377,10 @@ class StepEngine:
     ) -> Outcome:
         """Join the ranks' gradients, terms and buffers, after a training pass that stands."""
         job.gradients.reducer.reduce(reports.usage)
+        if job.without_optimizer:
+            job.without_optimizer.refuse(
+                job.title, job.modules, job.gradients, reports.without_optimizer
+            )
         norms = job.gradients.norms(work.recorder.reader)
         if job.is_on_cpu:
             answers, shares = reports.readings, norms

@@ -208,7 +208,11 @@ def _kind_of(kind: type) -> str | None:
 
 
 def is_users(kind: type) -> bool:
-    package = kind.__module__.partition(".")[0]
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return not is_installed(kind.__module__)
+
+
+def is_installed(python_module: str) -> bool:
+    package = python_module.partition(".")[0]
+    file = getattr(sys.modules.get(python_module), "__file__", None) or ""
     is_known = package == "samestep" or package in sys.stdlib_module_names
-    return not is_known and not file.startswith(_INSTALLED)
+    return is_known or file.startswith(_INSTALLED)

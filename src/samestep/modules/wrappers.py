@@ -248,6 +248,10 @@ class Modules:
             for module, training in zip(self.all, modes, strict=True):
                 if module.training != training:
                     module.train(training)
+            # A root may be a part of a later one.
+            for module, training in zip(self.all, modes, strict=True):
+                if module.training != training:
+                    module.training = training
 
 
 def _refuse_special_ddp(ddp: Any, processes: int) -> None:

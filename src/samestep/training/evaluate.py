@@ -8,7 +8,7 @@ from torch import nn
 from samestep import arguments
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.distributed.communicator import current_communicator
-from samestep.engine.evaluation import Evaluation
+from samestep.engine.evaluation import Evaluation, others_reached
 from samestep.engine.findings import accepted_outcomes
 from samestep.engine.layout import Limits, make_layout
 from samestep.engine.stream_evaluation import evaluated
@@ -32,11 +32,11 @@ def evaluate(
     collate: Collate | None = None,
     accept: Collection[str] = (),
 ) -> Result:
-    """The terms of `fn` over the whole dataset, in eval mode. Call it on every rank.
+    """The terms of `fn` over the whole dataset. Call it on every rank.
 
-    Modes and random state are left as they were. With no limit, micro-batches have 32 rows.
-    A `Joint` sees the whole dataset as one group. The dataset may be a stream, and `lengths` is
-    then a function of a record.
+    `model`, and any other module that `fn` refers to, is in eval mode meanwhile. Modes and random
+    state are left as they were. With no limit, micro-batches have 32 rows. A `Joint` sees the whole
+    dataset as one group. The dataset may be a stream, and `lengths` is then a function of a record.
     """
     comm = current_communicator("`evaluate`")
     with comm.together():
@@ -50,8 +50,15 @@ def evaluate(
             size = dataset_size(held)
             known = None if known is None else arguments.sample_lengths(known, size)
             layout = make_layout(replicas, modules, Limits(micro_batch, micro_tokens), known)
-            source = Source(held, collate)
+            source, others = Source(held, collate), others_reached(fn, modules)
             evaluation = Evaluation(
-                replicas, modules, source, known, layout, accept=accept, stream=stream
+                replicas,
+                modules,
+                source,
+                known,
+                layout,
+                accept=accept,
+                stream=stream,
+                others=others,
             )
             return evaluation.run(fn)

@@ -1,8 +1,11 @@
 """Connects a run's data and state to the engine: its updates and evaluations."""
 
+import math
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,7 +23,8 @@ from samestep.data.streams.evaluated import EvaluatedStream
 from samestep.data.streams.feed import StreamFeed
 from samestep.data.streams.stream import is_stream
 from samestep.distributed.communicator import Communicator
-from samestep.engine.evaluation import Evaluation
+from samestep.distributed.tensors import held_by
+from samestep.engine.evaluation import Evaluation, others_reached
 from samestep.engine.external_parameters import warn_of_untrained
 from samestep.engine.findings import accepted_outcomes
 from samestep.engine.layout import Limits, make_layout
@@ -28,12 +32,14 @@ from samestep.engine.passes import Counts
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.engine.step_gradient import StepGradient
 from samestep.engine.stream_evaluation import evaluated
+from samestep.engine.unfrozen import Unfrozen
 from samestep.errors import InputError, warn
 from samestep.losses.terms import Joint, Loss
 from samestep.losses.totals import Result
 from samestep.rng import seeds
 from samestep.rng.generators import seed_all
 from samestep.training.learner import Learner, LearnerRecord
+from samestep.training.mistakes import Mistakes
 from samestep.training.state import State
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -55,10 +61,31 @@ class Updates:
         self._engines: dict[str, StepEngine] = {}
         self._named: set[Tensor] = set()
         self.audits: dict[str, str] = {}
+        self._unfrozen = {name: Unfrozen(state.parameters()) for name in state.learners}
+        self._optimizers = state.optimizers()
+        self._mistakes: Mistakes | None = None
+        self._number = 0
+        """Of the latest step to begin."""
 
     def seed_body(self, number: int, updates: int) -> None:
         """Key what the user's loop draws, alike on all ranks whatever each one computed."""
         seed_all(seeds.body(self._feed.plan.seed, number, updates))
+        self._number = number
+        if self._mistakes is None:
+            self._begin_watching()
+
+    def _begin_watching(self) -> None:
+        """At the first step, when the resume and the code before the loop have had their say."""
+        self._mistakes = Mistakes(self._state, self._accept)
+        for each in self._unfrozen.values():
+            each.note_frozen()
+        own = weakref.proxy(self)  # A cycle would keep the models alive.
+        self._state.before_dump = lambda: own._before_save()
+
+    def _before_save(self) -> None:
+        unsaved = self._mistakes and self._mistakes.unsaved
+        if unsaved and self._number != self._feed.plan.steps:  # No step follows the last.
+            unsaved.check(self._number)
 
     def update(
         self, number: int, nth: int, learner: Learner, loss: Loss, counts: Counts | None
@@ -73,7 +100,11 @@ class Updates:
                     "`bitwise=True` cannot keep its promise with a compiled loss. "
                     "Remove `torch.compile`, or use `bitwise=False`."
                 )
-            rate = float(record.optimizers[0].param_groups[0]["lr"])
+            assert self._mistakes is not None
+            self._mistakes.before_update(number, name, record)
+            held = chain.from_iterable(map(held_by, self._optimizers))
+            self._unfrozen[name].begin(modules.parameters(), held)
+            rates = _rates(record)
             compute = partial(
                 engine.gradient,
                 PlannedStep(self._feed, number, nth, f'step {number} of "{name}"'),
@@ -84,6 +115,7 @@ class Updates:
                 loss_scale=record.loss_scale if record.precision == "fp16" else None,
                 clip_norm=lambda _: record.clip_norm,
                 owners=state.owners,
+                unfrozen=self._unfrozen[name],
             )
             try:
                 gradient = compute()
@@ -92,10 +124,11 @@ class Updates:
                     self.audits[name] = outcome
             if gradient.applies:
                 _apply(record, gradient, partial(compute, is_trial=True))
+            self._mistakes.after_update(record, applied=gradient.applies)
             self._name_untrained(engine.external.found())
         if modules.has_shards:
             self.seed_body(number, nth)  # An optimizer draws as much noise as its shards hold.
-        return gradient.totals.result(grad_norm=gradient.norm, lr=rate)
+        return gradient.totals.result(grad_norm=gradient.norm, **rates)
 
     def _name_untrained(self, leaves: list[Tensor]) -> None:
         # A plain tensor may be an input, as in a gradient penalty.
@@ -167,6 +200,9 @@ class Updates:
         is_packed = bool(feed.layout.packing)
         limits = Limits(micro_batch, micro_tokens, is_packed, feed.layout.bitwise)
         layout = make_layout(self._comm, modules, limits, lengths)
+        others = others_reached(fn, modules)
+        if self._mistakes and self._mistakes.unsaved:
+            self._mistakes.unsaved.note_evaluated(others, warns=self._comm.is_main)
         precisions = {learner.precision for learner in self._state.learners.values()}
         evaluation = Evaluation(
             self._comm,
@@ -185,6 +221,7 @@ class Updates:
             accept=self._accept,
             is_packed=is_packed,
             stream=stream,
+            others=others,
         )
         return evaluation.run(
             fn, self._group_edges(size, lengths) if isinstance(fn, Joint) else None
@@ -214,6 +251,20 @@ class Updates:
             )
         arguments.require_fit(lengths, "batch_tokens", plan.batch_tokens)
         return fill(lengths, plan.batch_tokens)
+
+
+def _rates(record: LearnerRecord) -> dict[str, float]:
+    """The first group's, and with several groups each one's too."""
+    groups = [group for optimizer in record.optimizers for group in optimizer.param_groups]
+    # transformers' Adafactor has None, where it sets its own.
+    rates = [math.nan if group["lr"] is None else float(group["lr"]) for group in groups]
+    found = {"lr": rates[0]}
+    if len(groups) > 1:
+        names = [str(group.get("name", n)) for n, group in enumerate(groups)]
+        is_shared = len(set(names)) < len(names)
+        for n, (name, rate) in enumerate(zip(names, rates, strict=True)):
+            found[f"lr/{name}-{n}" if is_shared and names.count(name) > 1 else f"lr/{name}"] = rate
+    return found
 
 
 def _apply(record: LearnerRecord, first: StepGradient, again: Callable[[], StepGradient]) -> None:

@@ -1,0 +1,206 @@
+"""Stops a run whose loop moves a scheduler or a weight average that its checkpoints leave out.
+
+An optimizer does not know its schedulers, nor a model its averages, so the heap is searched.
+"""
+
+import gc
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterable
+from itertools import compress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
+from torch.optim.swa_utils import AveragedModel
+
+from samestep.checkpoint.compat import inner_schedulers
+from samestep.data.batches import leaves_in, tensors_in
+from samestep.distributed.tensors import local
+from samestep.engine.findings import UNSAVED_STATE, how_to_accept
+from samestep.errors import InputError, warn
+from samestep.modules.checksums import fingerprint
+from samestep.modules.compat import plain_optimizer
+from samestep.training.state import State
+
+# A count that no state holds by chance, and that float32 can.
+_MARK = 13_579_753
+_FREE_SEARCHES = 8
+
+
+class Unsaved:
+    """Make it once the run has resumed. A scheduler that is never stepped is no fault."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._optimizers = state.optimizers()
+        self._targets: list[Any] = []
+        """The optimizers, and the wrappers around them that a scheduler may be made for."""
+        self._known: dict[int, Any] = {}
+        self._schedulers: list[tuple[Any, dict[str, Any]]] = []
+        self._averages = WeakKeyDictionary[AveragedModel, int]()
+        self._evaluated = WeakKeyDictionary[nn.Module, set[float]]()
+        self._rates: list[float] | None = None
+        self._searches = 0
+        self._search()
+        self._references = self._count_references()
+
+    def note_update(self) -> None:
+        if self._schedulers:
+            self._rates = self._read_rates()
+
+    def check(self, number: int) -> None:
+        """Call it before an update or a save."""
+        # A scheduler that is made midway refers to its optimizer.
+        if self._count_references() != self._references:
+            self._searches += 1
+            if self._searches <= _FREE_SEARCHES or self._searches.bit_count() == 1:
+                self._search()
+            self._references = self._count_references()
+        if self._schedulers:
+            self._schedulers = [each for each in self._schedulers if self._rests(*each, number)]
+        for average, before in list(self._averages.items()) if self._averages else ():
+            if int(average.n_averaged) > before:
+                self._require_saved(average, number)
+                del self._averages[average]
+
+    def note_evaluated(self, modules: Iterable[nn.Module], *, warns: bool) -> None:
+        """Only a warning, since such a model may be computed afresh from what is saved."""
+        for module in modules:
+            now = _values_of(module.parameters())
+            before, self._evaluated[module] = self._evaluated.get(module, now), now
+            if now != before and not _is_saved(module, self._state):
+                is_copy = now - before <= _values_of(tensors_in(self._state.contents()))
+                if warns and not is_copy:
+                    warn(
+                        f"`evaluate` uses a {type(module).__name__} whose weights change during "
+                        "the run but are not in its `state`, so a resume would lose them. Add it "
+                        "there. If the loop computes them afresh each time, pass "
+                        f'`accept=["{UNSAVED_STATE}"]`.'
+                    )
+
+    def _rests(self, scheduler: Any, before: dict[str, Any], number: int) -> bool:
+        """False once it is known to need no more watching."""
+        now = _counts(scheduler)
+        if now == before:
+            return True
+        if not isinstance(scheduler, LRScheduler) and self._rates in (None, self._read_rates()):
+            return True  # It may only be a meter.
+        moved = [name for name in now if now[name] != before.get(name)]
+        if _is_told_the_time(scheduler) or _shows_in(self._state.contents, scheduler, moved):
+            return False
+        raise _refusal(
+            f"Step {number}: the loop steps a {type(scheduler).__name__} that is not in the run's "
+            "`state`, so a resume would start its schedule again. Make it before the run, and add "
+            'it: `state={..., "scheduler": scheduler}`. One that counts updates goes to the '
+            "`Learner` instead, which steps it."
+        )
+
+    def _require_saved(self, average: AveragedModel, number: int) -> None:
+        if _is_saved(average, self._state):
+            return
+        raise _refusal(
+            f"Step {number}: the loop updates an {type(average).__name__} that is not in the run's "
+            '`state`, so a resume would lose the average. Add it: `state={..., "average": ema}`.'
+        )
+
+    def _search(self) -> None:
+        own = set(map(id, self._optimizers))
+        listed = set(map(id, [*with_inner(self._state.schedulers()), *self._state.modules().all]))
+        self._targets = list(self._optimizers)
+        for found in _instances(lambda kind: _has_step(kind) or issubclass(kind, AveragedModel)):
+            if isinstance(found, Optimizer):
+                self._targets += [found] if id(plain_optimizer(found)) in own else []
+            elif id(found) in listed or id(found) in self._known:
+                continue
+            elif isinstance(found, AveragedModel):
+                if hasattr(found, "n_averaged") and not found.n_averaged.is_meta:
+                    self._averages.setdefault(found, int(found.n_averaged))
+            elif _is_scheduler_of(found, own):
+                self._known[id(found)] = found
+                self._schedulers.append((found, _counts(found)))
+        self.note_update()
+
+    def _count_references(self) -> int:
+        return sum(map(sys.getrefcount, self._targets))
+
+    def _read_rates(self) -> list[float]:
+        return [float(g["lr"] or 0) for each in self._optimizers for g in each.param_groups]
+
+
+def with_inner(schedulers: Any) -> list[Any]:
+    """These, and the parts of each `SequentialLR` or `ChainedScheduler`."""
+    return [part for each in schedulers for part in (each, *with_inner(inner_schedulers(each)))]
+
+
+def _is_saved(module: nn.Module, state: State) -> bool:
+    """Whether `state` gives any of its weights, perhaps through an object of the user's."""
+    saved = set(map(_address, tensors_in(state.contents())))
+    return not saved.isdisjoint(_address(p) for p in module.parameters() if local(p).numel())
+
+
+def _values_of(tensors: Iterable[Tensor]) -> set[float]:
+    return set(filter(math.isfinite, fingerprint(tensors)))
+
+
+def _address(tensor: Tensor) -> int:
+    return local(tensor).data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _refusal(message: str) -> InputError:
+    return InputError(f"{message} {how_to_accept(UNSAVED_STATE)}")
+
+
+def _instances(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """All that are alive. The loops over the heap stay in C."""
+    objects = gc.get_objects()
+    kinds = list(map(type, objects))
+    ids = list(map(id, kinds))
+    wanted = {key for key, kind in dict(zip(ids, kinds, strict=True)).items() if is_wanted(kind)}
+    return list(compress(objects, map(wanted.__contains__, ids)))
+
+
+def _has_step(kind: type) -> bool:
+    return any(inspect.isfunction(vars(base).get("step")) for base in kind.__mro__)
+
+
+def _is_scheduler_of(found: Any, optimizers: set[int]) -> bool:
+    values = list(getattr(found, "__dict__", {}).values())
+    held = (plain_optimizer(each) for each in values if isinstance(each, Optimizer))
+    if optimizers.isdisjoint(map(id, held)):
+        return False
+    if isinstance(found, LRScheduler):
+        return True
+    # One with a model is a trainer. One whose `step` is told the time, as timm's, keeps no count.
+    if isinstance(found, nn.Module) or any(isinstance(each, nn.Module) for each in values):
+        return False
+    try:
+        inspect.signature(found.step).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _counts(scheduler: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(scheduler).items() if type(value) is int}
+
+
+def _is_told_the_time(scheduler: Any) -> bool:
+    """As in torch's example, `step(epoch + i / steps)`. Its own count is a whole number."""
+    return isinstance(scheduler, CosineAnnealingWarmRestarts) and isinstance(scheduler.T_cur, float)
+
+
+def _shows_in(dump: Callable[[], Any], scheduler: Any, counts: list[str]) -> bool:
+    """Whether what is dumped follows those counts, through whatever object holds the scheduler."""
+    attributes = vars(scheduler)
+    before = {name: attributes[name] for name in counts}
+    attributes.update(dict.fromkeys(counts, _MARK))
+    try:
+        leaves = leaves_in(dump())
+    finally:
+        attributes.update(before)
+    return any(isinstance(leaf, int | float) and leaf == _MARK for leaf in leaves)

@@ -1,0 +1,572 @@
+"""Mistakes of the loop that are wrong on any layout, and correct programs that resemble them."""
+
+import copy
+import functools
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD
+from torch.optim import lr_scheduler as schedules
+from torch.optim.swa_utils import AveragedModel
+
+import samestep as ss
+from tests import tagging
+from tests.modules.test_prepared import framework
+from tests.reference import assert_close
+
+X = torch.randn(13, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+PLAN = ss.Plan(13, batch_size=5, epochs=3)
+
+
+def net(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), *middle or [nn.Tanh()], nn.Linear(4, 2)).double()
+
+
+def squares(model):
+    return lambda x: ss.Mean((model(x) - x[:, :2]) ** 2)
+
+
+class Loop:
+    """A script. `before` and `after` are its code on each side of the update."""
+
+    scheduler = None
+
+    def __init__(self, wrapper="plain"):
+        self.model, self.state = net(), {}
+        self.freeze()
+        if wrapper == "fsdp":
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.model[0]), fully_shard(self.model)
+        self.optimizer = SGD(self.trained(), 0.1, 0.5)
+        self.make()
+
+    def trained(self):
+        return [p for p in self.model.parameters() if p.requires_grad]
+
+    def freeze(self): ...
+    def make(self): ...
+    def before(self, step): ...
+    def after(self, step): ...
+
+    def loss(self, x):
+        return squares(self.model)(x)
+
+    def train(self, directory=None, stop_after=None, **options):
+        self.learner = ss.Learner(self.model, self.optimizer, scheduler=self.scheduler)
+        options = {"micro_batch": 2, "progress": False, "audit": False} | options
+        state = {"net": self.learner, **self.state}
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ss.SamestepWarning)
+            with ss.Run(PLAN, X, state=state, directory=directory, **options) as self.run:
+                for step in self.run:
+                    self.before(step)
+                    step.update(self.learner, self.loss)
+                    self.after(step)
+                    if step.number == stop_after:
+                        step.save()
+                        break
+        return tagging.full_state(self.model)
+
+    def by_hand(self):
+        """The same script with no samestep."""
+        for number, indices in enumerate(tagging.steps_of(PLAN), 1):
+            step = SimpleNamespace(number=number, ends_epoch=number % 3 == 0)
+            self.before(step)
+            self.model.zero_grad()
+            (self.model(X[indices]) - X[indices, :2]).square().mean().backward()
+            self.optimizer.step()
+            if self.scheduler:
+                self.scheduler.step()
+            self.after(step)
+        return self.model.state_dict()
+
+
+class ByEpoch(Loop):
+    def make(self):
+        self.own = schedules.StepLR(self.optimizer, 2)
+
+    def after(self, step):
+        if step.ends_epoch:
+            self.own.step()
+
+
+class Plateau(ByEpoch):
+    def make(self):
+        plateau = schedules.ReduceLROnPlateau(self.optimizer, patience=0)
+        self.own = SimpleNamespace(step=lambda: plateau.step(1.0))
+
+
+class OfTransformers(ByEpoch):
+    def make(self):
+        from transformers import get_linear_schedule_with_warmup
+
+        self.own = get_linear_schedule_with_warmup(self.optimizer, 0, 4)
+
+
+class MadeMidway(ByEpoch):
+    def make(self): ...
+
+    def before(self, step):
+        if step.number == 2:
+            super().make()
+
+
+class Counting:
+    def __init__(self, optimizer):
+        self._optimizer, self.count = optimizer, 0
+
+    def step(self):
+        self.count += 1
+        self._optimizer.param_groups[0]["lr"] = 0.1 / (1 + self.count)
+
+
+class HomeMade(ByEpoch):
+    def make(self):
+        self.own = Counting(self.optimizer)
+
+
+class Holder:
+    def __init__(self, part):
+        self.state_dict = lambda: {"part": part.state_dict()}
+        self.load_state_dict = lambda saved: part.load_state_dict(saved["part"])
+
+
+class HeldButLeftOut(ByEpoch):
+    def make(self):
+        super().make()
+        self.state["holder"] = Holder(nn.Identity())
+        self.state["holder"].scheduler = self.own
+
+
+class Averaged(Loop):
+    def make(self):
+        self.ema = AveragedModel(self.model)
+
+    def after(self, step):
+        if step.number >= 3:
+            self.ema.update_parameters(self.model)
+
+
+UNSAVED = [ByEpoch, Plateau, OfTransformers, MadeMidway, HomeMade, HeldButLeftOut, Averaged]
+
+
+@pytest.mark.parametrize("script", UNSAVED)
+def test_what_a_resume_would_lose_stops_before_the_next_update(script, tmp_path):
+    loop = script()
+    with pytest.raises(ss.SamestepError, match=r"Step 4: .* not in the run's `state`"):
+        loop.train(tmp_path)
+    assert loop.learner.updates == 3
+
+
+@pytest.mark.parametrize("script", [ByEpoch, Averaged])
+def test_it_goes_on_with_no_directory_or_if_accepted(script, tmp_path):
+    expected = script().by_hand()
+    assert_close(script().train(), expected)
+    assert_close(script().train(tmp_path, accept=["unsaved state"]), expected)
+
+
+def test_no_checkpoint_is_written_without_it_on_any_rank(ranks, tmp_path):
+    errors = ranks.errors(2, lambda: Plateau().train(tmp_path, stop_after=3))
+    assert all("Step 3: the loop steps a ReduceLROnPlateau" in str(error) for error in errors)
+    assert not list(tmp_path.glob("checkpoints/step*"))
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_it_is_found_through_accelerates_optimizer(tmp_path):
+    with framework("accelerate") as accelerator:
+        loop = MadeMidway()
+        loop.optimizer = accelerator.prepare(loop.optimizer)
+        with pytest.raises(ss.SamestepError, match="Step 4: the loop steps a StepLR"):
+            loop.train(tmp_path)
+
+
+def test_a_scheduler_that_is_first_stepped_in_the_last_step_loses_nothing(tmp_path):
+    class AtTheEnd(ByEpoch):
+        def after(self, step):
+            if step.is_last:
+                self.own.step()
+
+    AtTheEnd().train(tmp_path)
+    assert list(tmp_path.glob("checkpoints/step*9"))
+
+
+class InState(ByEpoch):
+    def make(self):
+        super().make()
+        self.state["epochs"] = self.own
+
+
+class InSequence(ByEpoch):
+    def make(self):
+        o = self.optimizer
+        chain = schedules.ChainedScheduler([schedules.StepLR(o, 1), schedules.LinearLR(o)])
+        self.own = schedules.SequentialLR(o, [schedules.LinearLR(o), schedules.StepLR(o, 1)], [2])
+        self.scheduler, self.state["epochs"] = chain, self.own
+
+
+class InHolder(ByEpoch):
+    def make(self):
+        super().make()
+        self.state["holder"] = Holder(self.own)
+
+
+class AverageInHolder(Averaged):
+    def make(self):
+        super().make()
+        self.state["holder"] = Holder(self.ema)
+
+
+class ByNumber(Loop):
+    def make(self):
+        self.unused = schedules.StepLR(self.optimizer, 1)
+
+    def before(self, step):
+        self.optimizer.param_groups[0]["lr"] = 0.1 / step.number
+
+
+class ByVariable(Loop):
+    def make(self):
+        self.state["own"] = {"rate": 0.1}
+
+    def before(self, step):
+        self.state["own"]["rate"] *= 0.9
+        self.optimizer.param_groups[0]["lr"] = self.state["own"]["rate"]
+
+
+class ToldTheTime(Loop):
+    def make(self):
+        self.own = schedules.CosineAnnealingWarmRestarts(self.optimizer, 2)
+
+    def after(self, step):
+        self.own.step(step.number / 3)
+
+
+class LikeTimm(Loop):
+    class Schedule(Counting):
+        def step(self, epoch):
+            self.count = epoch - 1
+            super().step()
+
+    def make(self):
+        self.own = self.Schedule(self.optimizer)
+
+    def after(self, step):
+        self.own.step(step.number)
+
+
+class Metered(ByEpoch):
+    class Meter(Counting):
+        def step(self):
+            self.count += 1
+
+    def make(self):
+        self.own, self.scheduler = self.Meter(self.optimizer), schedules.StepLR(self.optimizer, 2)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        *(InState, InSequence, InHolder, AverageInHolder),
+        *(ByNumber, ByVariable, ToldTheTime, LikeTimm, Metered),
+    ],
+)
+def test_a_correct_schedule_resumes(script, tmp_path):
+    script().train(tmp_path, stop_after=4)
+    assert_close(script().train(tmp_path), script().by_hand())
+
+
+@pytest.mark.parametrize(("side", "updates"), [("before", 0), ("after", 1)])
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_a_learners_scheduler_is_not_stepped_by_the_loop(side, updates, is_chained):
+    def make():
+        loop = Loop()
+        loop.scheduler = schedules.ExponentialLR(loop.optimizer, 0.9)
+        if is_chained:
+            loop.scheduler = schedules.ChainedScheduler([loop.scheduler])
+        loop.optimizer.step()  # With no gradient, so that torch does not warn of the order.
+        setattr(loop, side, lambda step: loop.scheduler.step())
+        return loop
+
+    with pytest.raises(ss.SamestepError, match='has stepped the ExponentialLR of "net"'):
+        (loop := make()).train()
+    assert loop.learner.updates == updates
+    assert_close(make().train(accept=["stepped twice"]), make().by_hand())
+
+
+class Forgotten(Loop):
+    def freeze(self):
+        self.model[0].requires_grad_(False)
+
+    def before(self, step):
+        if step.number == 5:
+            self.model[0].requires_grad_()
+
+
+class FrozenByTheLoop(Forgotten):
+    def freeze(self): ...
+
+    def trained(self):
+        return self.model[2].parameters()
+
+    def before(self, step):
+        self.model[0].requires_grad_(step.number >= 5)
+
+
+class InTheLoss(Forgotten):
+    def before(self, step):
+        self.number = step.number
+
+    def loss(self, x):
+        self.model[0].requires_grad_(self.number >= 5)
+        return super().loss(x)
+
+
+class NewOptimizer(Forgotten):
+    def before(self, step):
+        super().before(step)
+        self.optimizer = SGD(self.model.parameters(), 0.1)
+
+
+class NewLayer(Loop):
+    def before(self, step):
+        if step.number == 5:
+            self.model[0] = net()[0]
+
+
+def stops_at_step_5(script, wrapper="plain", **options):
+    loop = script(wrapper)
+    with pytest.raises(ss.SamestepError, match=r"Step 5 .*`0.weight` \(2 .* no optimizer holds"):
+        loop.train(**options)
+    return loop.learner.updates, all(p.grad is None for p in loop.model[2].parameters())
+
+
+@pytest.mark.parametrize("script", [Forgotten, FrozenByTheLoop, InTheLoss, NewOptimizer, NewLayer])
+def test_a_layer_that_joins_no_optimizer_stops_the_run(script):
+    assert stops_at_step_5(script) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("script", "wrapper", "options"),
+    [
+        (InTheLoss, "plain", {"micro_batch": 5, "bitwise": True}),  # Two ranks have no samples.
+        (Forgotten, "plain", {"audit": True}),
+        (Forgotten, "fsdp", {}),
+    ],
+)
+def test_it_stops_every_rank(ranks, script, wrapper, options):
+    assert ranks(3, stops_at_step_5, script, wrapper, **options) == [(4, True)] * 3
+
+
+def test_it_is_caught_when_the_checkpoint_holds_the_unfrozen_layer(ranks, tmp_path):
+    class BeforeTheSave(Forgotten):
+        def before(self, step): ...
+
+        def after(self, step):
+            if step.number == 4:
+                self.model[0].requires_grad_()
+
+    BeforeTheSave().train(tmp_path, stop_after=4)
+    assert ranks(2, stops_at_step_5, BeforeTheSave, directory=tmp_path) == [(4, True)] * 2
+
+
+class Probe(Loop):
+    def trained(self):
+        return self.model[2].parameters()
+
+
+class UnfrozenTarget(Loop):
+    def freeze(self):
+        self.model[1].target = nn.Linear(3, 2).double().requires_grad_(False)
+
+    def before(self, step):
+        self.model.requires_grad_()
+
+    def loss(self, x):
+        return ss.Mean((self.model(x) - x[:, :2] + 0 * self.model[1].target(x).detach()) ** 2)
+
+
+def test_a_layer_may_be_left_out_on_purpose():
+    assert_close(Probe().train(), Probe().by_hand())
+    assert_close(UnfrozenTarget().train(), UnfrozenTarget().by_hand())
+    assert_close(Forgotten().train(accept=["no optimizer"]), Forgotten().by_hand())
+
+
+@pytest.mark.parametrize("toggles", [False, True])
+def test_two_learners_may_share_a_module(toggles):
+    def make():
+        model = net(nn.Linear(4, 4)).requires_grad_(False)
+        model[1].requires_grad_()  # No optimizer ever holds it.
+        return model, [(model[n], SGD(model[n].parameters(), 0.1)) for n in (0, 2)]
+
+    def switch(model, part):
+        model.requires_grad_(not toggles)
+        part.requires_grad_()
+        model[1].requires_grad_(not toggles or part is model[0])
+
+    model, parts = make()
+    learners = {str(n): ss.Learner(model, optimizer) for n, (_, optimizer) in enumerate(parts)}
+    with ss.Run(PLAN, X, state=learners, micro_batch=2, progress=False, audit=False) as run:
+        for step in run:
+            for (part, _), learner in zip(parts, learners.values(), strict=True):
+                switch(model, part)
+                step.update(learner, squares(model))
+    expected, parts = make()
+    for indices in tagging.steps_of(PLAN):
+        for part, optimizer in parts:
+            switch(expected, part)
+            expected.zero_grad()
+            (expected(X[indices]) - X[indices, :2]).square().mean().backward()
+            optimizer.step()
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+class Unfreezing(Forgotten):
+    def __init__(self, how, when, schedule, wrapper="plain"):
+        self.how, self.when, self.schedule = how, when, schedule
+        super().__init__(wrapper)
+
+    def trained(self):
+        return self.model.parameters() if self.how == "flag" else super().trained()
+
+    def make(self):
+        self.scheduler = {
+            None: lambda _: None,
+            "steps": lambda o: schedules.StepLR(o, 2, 0.5),
+            "cosine": lambda o: schedules.CosineAnnealingLR(o, 9),
+            "function": lambda o: schedules.LambdaLR(o, lambda n: 1 / (1 + n)),
+        }[self.schedule](self.optimizer)
+
+    def before(self, step):
+        if step.number == 5 or (self.when == ">=" and step.number > 5):
+            self.model[0].requires_grad_()
+            if self.how == "group" and len(self.optimizer.param_groups) == 1:
+                self.add_group()
+
+    def add_group(self):
+        group = {"params": self.model[0].parameters(), "lr": 0.05, "initial_lr": 0.05}
+        self.optimizer.add_param_group(group | {"name": "body"})
+        if self.scheduler:
+            self.scheduler.base_lrs.append(0.05)
+
+
+@pytest.mark.parametrize(
+    ("how", "when", "schedule", "wrapper"),
+    [
+        ("flag", "==", None, "plain"),
+        ("flag", ">=", "function", "fsdp"),
+        ("group", "==", None, "fsdp"),
+        ("group", ">=", "steps", "plain"),
+        ("group", "==", "cosine", "plain"),
+    ],
+)
+def test_a_loop_that_unfreezes_resumes_on_any_layout(ranks, tmp_path, how, when, schedule, wrapper):
+    def train(wrapper, stop_after, **options):
+        return Unfreezing(how, when, schedule, wrapper).train(tmp_path, stop_after, **options)
+
+    train("plain", 4)
+    ranks(2, train, wrapper, 5, micro_batch=1)
+    ranks(3, train, wrapper, 7, audit=True)
+    assert_close(train("plain", None, micro_batch=5), Unfreezing(how, when, schedule).by_hand())
+
+
+def noisy():
+    return net(nn.BatchNorm1d(4), nn.Dropout())
+
+
+class Teaching:
+    def __init__(self, teacher):
+        self.parts = {"teachers": [teacher]}
+
+    def predict(self, x):
+        return self.parts["teachers"][0].forward(x)
+
+    def __call__(self, x):
+        return squares(self.predict)(x)
+
+
+def by_global(teacher):
+    def helper(x):
+        return next(TEACHER(each) for each in [x])  # noqa: F821
+
+    home = {"TEACHER": teacher, "__name__": "script"}
+    return squares(type(helper)(helper.__code__, home))
+
+
+def inside_the_model(teacher, model):
+    class Both(nn.Module):
+        def forward(self, x):
+            return self.hidden[0](x)
+
+    model[1].both = both = Both()
+    both.hidden = [teacher]
+    return squares(both)
+
+
+WAYS = {
+    "closure": lambda teacher, _: squares(teacher),
+    "average": lambda teacher, _: squares(AveragedModel(teacher)),
+    "object": lambda teacher, _: Teaching(teacher),
+    "method": lambda teacher, _: torch.no_grad()(Teaching(teacher).__call__),
+    "partial": lambda teacher, _: functools.partial(lambda m, x: squares(m)(x), teacher),
+    "global": lambda teacher, _: by_global(teacher),
+    "unregistered": inside_the_model,
+    "compiled": lambda teacher, _: squares(torch.compile(teacher, backend="eager")),
+    "joint": lambda teacher, _: ss.Joint(
+        lambda x: teacher(x) - x[:, :2], lambda rows: rows.square().mean()
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_model_outside_the_state_is_evaluated_in_eval_mode(way):
+    model, teacher = net(), noisy()
+    teacher[0].eval()
+    expected = (copy.deepcopy(teacher).eval()(X) - X[:, :2]).square().mean().item()
+    before = copy.deepcopy(teacher.state_dict()), [each.training for each in teacher.modules()]
+    fn = WAYS[way](teacher, model)
+    run = ss.Run(PLAN, X, state={"net": model}, micro_batch=4)
+    assert_close([run.evaluate(X, fn)["loss"], ss.evaluate(model, X, fn)["loss"]], [expected] * 2)
+    assert_close((teacher.state_dict(), [each.training for each in teacher.modules()]), before)
+
+
+def test_dropout_that_the_function_switches_on_stays_on(ranks):
+    def evaluate(rows):
+        model, other = net(), net(nn.Dropout()).eval()
+        found = ss.evaluate(model, X, lambda x: squares(other.train())(x), micro_batch=rows)
+        return found["loss"], other.training
+
+    loss, is_training = evaluate(13)
+    assert not is_training
+    assert abs(loss - (net(nn.Identity())(X) - X[:, :2]).square().mean()) > 1e-3
+    assert_close(ranks(2, evaluate, 3), [(loss, False)] * 2)
+
+
+def test_a_part_keeps_its_mode_when_its_owner_is_outside_the_state():
+    whole = noisy()
+    part = whole[1].eval()
+    ss.evaluate(part, X, squares(whole))
+    assert (whole.training, part.training) == (True, False)
+
+
+@pytest.mark.parametrize("kind", ["average", "saved average", "copy", "teacher"])
+def test_an_evaluated_model_that_a_resume_would_lose_is_named(tmp_path, kind):
+    loop, other = Loop(), net()
+    loop.state |= {"other": Holder(other)} if kind == "saved average" else {}
+    share = {"copy": 1.0, "teacher": 0.0}.get(kind, 0.1)
+
+    def after(step):
+        for own, new in zip(other.parameters(), loop.model.parameters(), strict=True):
+            own.data.lerp_(new.data, share)
+        loop.run.evaluate(X, squares(other))
+
+    loop.after = after
+    if kind == "average":
+        with pytest.raises(ss.SamestepWarning, match="a resume would lose them"):
+            loop.train(tmp_path)
+    else:
+        assert_close(loop.train(tmp_path), Loop().by_hand())
