@@ -103,7 +103,7 @@ def trainer_of(folder, method, case, rows=None, *, mixin=None, **keywords):
     kind = kind if rows else getattr(trl, f"{method}Trainer")
     kind = type("Own", (mixin, kind), {}) if mixin else kind
     data = {"train_dataset": dataset(form, 15, 0), "eval_dataset": dataset(form, 5, 1)}
-    return quiet(kind(model=model(**net), processing_class=tokenizer(), **data | keywords))
+    return quiet(kind(processing_class=tokenizer(), **{"model": model(**net)} | data | keywords))
 
 
 def train(*args, resume=None, **keywords):

@@ -22,6 +22,14 @@ def numbers_of(trainer: Any) -> dict[str, Any]:
     return {name: value for name, value in found if type(value) in _NUMBERS}
 
 
+def data_of(trainer: Any) -> Iterator[tuple[nn.Module, str, Any]]:
+    """Each attribute that a checkpoint could hold, with its owner and its name."""
+    for _, part, key in _attributes(trainer):
+        value = vars(part)[key]
+        if type(value) in _NUMBERS or _is_data(list(value) if isinstance(value, deque) else value):
+            yield part, key, value
+
+
 def save(trainer: Any, folder: str, first_numbers: dict[str, Any]) -> None:
     saved = {}
     for name, part, key in _attributes(trainer):

@@ -17,7 +17,7 @@ _FILE = "samestep_loss.safetensors"
 
 def start_alike(trainer: Any, comm: Communicator) -> None:
     """Take rank 0's, as DDP does for the model. Every rank must call."""
-    tensors = _tensors(trainer)
+    tensors = tensors_of(trainer)
     shapes = {"loss's weights": _shapes(tensors)}
     comm.require_same("the start of training", shapes, "Give every rank the same loss.")
     if comm.size > 1:
@@ -26,13 +26,13 @@ def start_alike(trainer: Any, comm: Communicator) -> None:
 
 
 def save(trainer: Any, folder: str) -> None:
-    if tensors := _tensors(trainer):
+    if tensors := tensors_of(trainer):
         copies = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
         save_file(copies, Path(folder, _FILE))
 
 
 def load(trainer: Any, folder: str) -> None:
-    tensors, path = _tensors(trainer), Path(folder, _FILE)
+    tensors, path = tensors_of(trainer), Path(folder, _FILE)
     if not path.exists():
         if tensors:
             warn(f"{folder} lacks the loss's own weights, {list(tensors)[:3]}, so they start anew.")
@@ -49,7 +49,7 @@ def load(trainer: Any, folder: str) -> None:
         tensor.copy_(saved[name])
 
 
-def _tensors(trainer: Any) -> dict[str, Tensor]:
+def tensors_of(trainer: Any) -> dict[str, Tensor]:
     losses = kinds.losses_of(trainer)
     parts = [part for loss in losses.values() for part in kinds.parts_of(loss)]
     apart = [trainer.model, *(part.guide for part in parts if isinstance(part, kinds.GUIDED))]

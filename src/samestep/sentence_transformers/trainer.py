@@ -1,6 +1,7 @@
 """`SameStepSentenceTransformerTrainer`: the loss sees the embeddings of a whole step."""
 
 from bisect import bisect_right
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import Any
 
@@ -27,6 +28,7 @@ from samestep.sentence_transformers import (
     loss_state,
     planning,
 )
+from samestep.sentence_transformers.first_loss import FirstLoss
 from samestep.sentence_transformers.step_loss import StepLoss
 from samestep.transformers import SameStepTrainer, settings
 from samestep.transformers.compat import replaced
@@ -75,6 +77,9 @@ class SameStepSentenceTransformerTrainer(
         self._refuse_unsupported()
         self._check_drop_last()
         self._first_numbers = loss_attributes.numbers_of(self)
+        self._loss_argument = loss, self.loss
+        """With what the trainer made of it."""
+        self._first_loss: FirstLoss | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self._refuse_unsupported()
@@ -114,6 +119,14 @@ class SameStepSentenceTransformerTrainer(
         super()._load_from_checkpoint(checkpoint_path)
         loss_state.load(self, checkpoint_path)
         loss_attributes.load(self, checkpoint_path)
+
+    def _starting_anew(self, trial: Any) -> AbstractContextManager[None]:
+        if self.model_init is not None:
+            if self._first_loss is None or not self._first_loss.is_in(self):
+                given, made = self._loss_argument
+                self._first_loss = FirstLoss(self, given if self.loss is made else self.loss)
+            self._first_loss.restore(self)
+        return super()._starting_anew(trial)
 
     def _lengths_of(self, dataset: Any) -> Any:
         dataset_size(dataset)
@@ -188,8 +201,8 @@ class SameStepSentenceTransformerTrainer(
                     f"{type(self).__name__} overrides `{name}`, which would never run, because no "
                     "micro-batch has a loss of its own. Move that code into the loss or a callback."
                 )
-        model: Any = self.model
-        if self.is_fsdp_enabled or Modules([model]).has_shards:
+        model: Any = self.model  # None between trials.
+        if self.is_fsdp_enabled or (model is not None and Modules([model]).has_shards):
             raise InputError(
                 "FSDP is not supported with sentence-transformers, which saves and loads the model "
                 "as a whole. Train it unsharded, or with `samestep.Run` and a `Joint`."

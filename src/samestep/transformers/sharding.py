@@ -26,14 +26,22 @@ def is_sharded_by_user(trainer: Any) -> bool:
 @contextmanager
 def training(trainer: Any) -> Iterator[None]:
     """Keep Trainer from wrapping a sharded model in DDP, or averaging any of its gradients."""
-    with ExitStack() as undo:
-        modules = Modules([trainer.model])
+
+    def prepared(model: nn.Module) -> nn.Module:
+        modules = Modules([model])
         if modules.has_shards and not trainer.is_fsdp_enabled:
             require_room_for_shards()
             shards.start_alike(joined_communicator(trainer.args), modules)
             undo.enter_context(compat.as_sharded_at_load(trainer))
-            undo.enter_context(trainer.model.register_load_state_dict_pre_hook(_take_shards))
-        yield
+            undo.enter_context(model.register_load_state_dict_pre_hook(_take_shards))
+        return model
+
+    make = trainer.call_model_init
+    with ExitStack() as undo:
+        if trainer.model_init is None:
+            prepared(trainer.model)
+        with compat.replaced(trainer, "call_model_init", lambda trial=None: prepared(make(trial))):
+            yield
 
 
 def _take_shards(model: nn.Module, state: dict[str, Any], *_: Any) -> None:

@@ -1,6 +1,8 @@
 """`SameStepTrainer`: one turn of Trainer's loop is one whole step of the plan."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +11,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.hyperparameter_search import default_hp_search_backend
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from samestep.arguments import Limit
@@ -31,11 +34,20 @@ from samestep.integrations.steps import adapter_settings
 from samestep.integrations.streams import open_streams
 from samestep.losses.terms import Joint, Loss, require_loss
 from samestep.modules.wrappers import Modules
-from samestep.transformers import compat, packing, predicting, reporting, settings, sharding
+from samestep.transformers import (
+    compat,
+    packing,
+    predicting,
+    reporting,
+    searching,
+    settings,
+    sharding,
+)
 from samestep.transformers.counting import Counter, as_divisor, input_tokens
 from samestep.transformers.gathering import Gathering
 from samestep.transformers.objective import Objective
 from samestep.transformers.resuming import Checkpoints
+from samestep.transformers.searching import Search
 from samestep.transformers.stepping import Stepper, mean_of
 from samestep.transformers.versions import require_known_trainer
 from samestep.transformers.weights import loading_all
@@ -122,7 +134,7 @@ class SameStepTrainer(Trainer):
             "mix": mix,
             "norm_group": norm_group,
         }
-        self._plan_keywords = {name: value for name, value in given.items() if value is not None}
+        self._search = Search({name: value for name, value in given.items() if value is not None})
         self._limits = Limits(micro_batch, micro_tokens, bool(packed))
         self._count, self._given_loss = count, loss
         self._noise = checked_noise(noise)
@@ -147,7 +159,27 @@ class SameStepTrainer(Trainer):
             return self._plan
         return self._make_plan(self.get_train_dataloader())
 
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+    def hyperparameter_search(self, hp_space: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's. `hp_space` may also name the plan's keywords, such as `batch_size`."""
+        self._search.begin(self)
+        backend = kwargs.get("backend", args[3] if args[3:] else None)
+        if hp_space is None and (backend or default_hp_search_backend()) == "optuna":
+            hp_space = searching.default_space
+        return super().hyperparameter_search(hp_space, *args, **kwargs)
+
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
+        if trial is not None and self.hp_search_backend is not None:
+            self._search.begin_trial(self, trial)
+            self._gathering = Gathering(self, self._files_of_sums)
+        try:
+            with self._starting_anew(trial):
+                return self._train(resume_from_checkpoint, trial, *args, **kwargs)
+        except searching.PrunedElsewhereError:
+            return TrainOutput(self.state.global_step, math.nan, {})
+
+    def _train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         settings.refuse_unsupported(self)
         handler = self.callback_handler
         call = partial(self._call_event, handler.call_event)
@@ -296,6 +328,10 @@ class SameStepTrainer(Trainer):
 
     # What the trainers of other libraries change.
 
+    def _starting_anew(self, trial: Any) -> AbstractContextManager[None]:
+        """Wraps `train`, to renew what Trainer keeps when it calls `model_init`."""
+        return nullcontext()
+
     def _make_plan(self, loader: Any) -> Plan:
         keywords, dataset = self._plan_keywords, settings.training_data(self, loader)
         if "lengths" not in keywords and (found := self._lengths_of(dataset)) is not None:
@@ -347,6 +383,21 @@ class SameStepTrainer(Trainer):
         """The epochs that are done, and the batches to skip: none, since the step says it all."""
         super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)
         return 0 if checkpoint is None else self._checkpoints.load(checkpoint, epochs), 0
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        """The trial's values are set already."""
+        space: Any = getattr(self, "hp_space", None)
+        rest = searching.unknown_in(trial, self.args) if isinstance(trial, dict) else trial
+        with compat.replaced(self, "hp_space", lambda t: searching.unknown_in(space(t), self.args)):
+            super()._hp_search_setup(rest)
+        self._trial = trial
+
+    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
+        stock = partial(super()._report_to_hp_search, trial, step, metrics)
+        if trial is not None and self.hp_search_backend == "optuna":
+            searching.report(self, stock)
+        else:
+            stock()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         with loading_all(self, resume_from_checkpoint):
@@ -420,6 +471,10 @@ class SameStepTrainer(Trainer):
             batches = self._running.batches(self.state.global_step + 1)
             own = sum(input_tokens(self, batch) for batch in batches)
             self.state.num_input_tokens_seen += sum(self._running.comm.exchange("tokens", own))
+
+    @property
+    def _plan_keywords(self) -> dict[str, Any]:
+        return self._search.keywords(self)
 
     @property
     def _running(self) -> Stepper:

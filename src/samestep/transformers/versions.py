@@ -18,7 +18,8 @@ from samestep.versions import require_attributes, unsupported
 # From each method, the methods that it must lead to.
 HOOKS = {
     (Trainer, "train"): "set_initial_training_values _init_training_state _run_epoch "
-    "_load_optimizer_and_scheduler _load_from_checkpoint _load_best_model",
+    "_load_optimizer_and_scheduler _load_from_checkpoint _load_best_model _hp_search_setup",
+    (Trainer, "_evaluate"): "_report_to_hp_search",
     (Trainer, "_load_from_checkpoint"): "_issue_warnings_after_load",
     (Trainer, "_load_best_model"): "_issue_warnings_after_load",
     (Trainer, "_run_epoch"): "get_batch_samples training_step _track_num_input_tokens "

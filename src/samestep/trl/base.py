@@ -1,7 +1,8 @@
 """What both of TRL's trainers add to `SameStepTrainer`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from trl.trainer.sft_trainer import SFTTrainer
 
 from samestep.arguments import Integers
 from samestep.errors import InputError
+from samestep.transformers.compat import replaced
 from samestep.transformers.settings import without_accumulation
 from samestep.transformers.trainer import SameStepTrainer
 from samestep.trl import compat
+from samestep.trl.rebuilding import Recipe, by_name, new_model
 from samestep.trl.sources import Sources, Streams
 
 _METRICS_FILE = "samestep_trl.json"
@@ -27,7 +30,11 @@ _ROWS_AT_ONCE = 10_000
 class TRLMixin(SameStepTrainer):
     _files_of_sums = ("sft_trainer.py", "dpo_trainer.py")
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, model_init: Any = None, **keywords: Any) -> None:
+        stock: Any = super(SameStepTrainer, self).__init__
+        self._recipe = Recipe(by_name(stock, arguments, keywords))
+        if model_init is not None and not arguments and keywords.get("model") is None:
+            keywords["model"] = new_model(model_init, keywords.get("args"), None)
         for value in (*arguments, *keywords.values()):
             if getattr(value, "activation_offloading", False):
                 raise InputError(
@@ -55,6 +62,15 @@ class TRLMixin(SameStepTrainer):
         positional = [for_trl(None, value) for value in arguments]
         super().__init__(*positional, **{name: for_trl(name, v) for name, v in keywords.items()})
         compat.require_names(self, compat.OF_BOTH)
+        self.model_init = model_init
+
+    @contextmanager
+    def _starting_anew(self, trial: Any) -> Iterator[None]:
+        if self.model_init is not None:
+            kind: Any = next(each for each in type(self).__mro__ if TRLMixin in each.__bases__)
+            self._recipe.make_again(self, kind.__init__, trial)
+        with replaced(self, "model_init", None):
+            yield
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)

@@ -67,6 +67,7 @@ class SameStepDPOTrainer(TRLMixin, DPOTrainer):
                 "`sync_ref_model` changes the reference model, whose shards would not be saved "
                 "for a resume. Turn it off, or train without FSDP."
             )
+        self._recipe.note_made(self)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

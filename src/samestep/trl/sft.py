@@ -51,6 +51,7 @@ class SameStepSFTTrainer(TRLMixin, SFTTrainer):
                 "loss, and padding follows the layout. Turn both off; or set `padding_free=True` "
                 "and `pad_to_multiple_of=None`, with no dropout; or `router_aux_loss_coef=0.0`."
             )
+        self._recipe.note_made(self)
 
     def _lengths_of(self, dataset: Any) -> Any:
         if is_stream(dataset):
