@@ -68,7 +68,8 @@ STRATEGY = (
     "shuffle_buffer=None, seed=None, sampling_weights=None, "
     "epoch_size=None, mix=None, "
     "norm_group=None, on_nonfinite='raise', audit=True, accept=(), noise='sample', "
-    "start_method=None, timeout=None, process_group_backend=None, **refused"
+    "config=None, resume_from=None, start_method=None, timeout=None, "
+    "process_group_backend=None, **refused"
 )
 SUBMODULES = {
     "lightning": {"SameStepStrategy": STRATEGY, "ManualStep": None},
@@ -78,7 +79,8 @@ SUBMODULES = {
         "count=None, micro_batch=None, micro_tokens=None, packed=False, lengths=None, "
         "epochs=None, steps=None, tail=None, shuffle=None, shuffle_buffer=None, seed=None, "
         "sampling_weights=None, epoch_size=None, mix=None, norm_group=None, "
-        "on_nonfinite='raise', audit=True, accept=(), noise='sample', **trainer_keywords"
+        "on_nonfinite='raise', audit=True, accept=(), noise='sample', config=None, "
+        "resume_from=None, **trainer_keywords"
     },
     "sentence_transformers": {"SameStepSentenceTransformerTrainer": None},
     "trl": {"SameStepSFTTrainer": None, "SameStepDPOTrainer": None},

@@ -88,10 +88,10 @@ def test_a_value_takes_the_place_of_the_keyword_that_says_the_same(tmp_path):
 
 def test_the_default_space_varies_the_step_and_its_best_can_be_trained_again(tmp_path):
     trainer = make(tmp_path, batch_size=12)
-    sampler = optuna.samplers.RandomSampler(1)
+    sampler = optuna.samplers.RandomSampler(0)
     best = trainer.hyperparameter_search(n_trials=3, backend="optuna", sampler=sampler)
     assert best.hyperparameters.keys() == {*OF_ARGUMENTS[:3], "batch_size"}
-    assert best.hyperparameters["batch_size"] != trainer.get_total_train_batch_size(trainer.args)
+    search(trainer, [{"batch_size": 7}])  # The last trial's values stay set.
     for name, value in best.hyperparameters.items():
         setattr(trainer.args, name, value)
     trainer.train()

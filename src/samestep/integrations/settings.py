@@ -1,17 +1,22 @@
 """Stops a resume whose optimizer or schedule differs from the one that the run began with.
 
-Loading a checkpoint overwrites those settings, or applies them to half a run.
+Loading a checkpoint overwrites those settings, or applies them to half a run. A branch takes the
+script's instead.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
 from samestep.arguments import differences
+from samestep.checkpoint.branching import ScriptRates, can_be_replayed
 from samestep.checkpoint.settings import function_values, optimizer_settings, scheduler_settings
 from samestep.errors import CheckpointError, raised_on_all_ranks
 
 _SHOWN = 4
+_OF_THE_SCHEDULE = re.compile(r"(the )?scheduler.*|optimizer .*(lr|_momentum)")
+_ON_A_PLATEAU = ("ReduceLROnPlateau", "GreedyLR")
 _trained: WeakSet[Any] = WeakSet()
 """Optimizers that no longer show what they were made with."""
 
@@ -50,11 +55,27 @@ class Settings:
                 CheckpointError(
                     f"The checkpoint's run began with other settings ({shown}), so the resumed "
                     "run would follow neither the old rate and schedule nor the new. Restore them "
-                    "(a schedule that decays over the run changes with its length), or load only "
-                    "the weights and start a new run."
+                    "(a schedule that decays over the run changes with its length). To go on with "
+                    "the new ones, pass the checkpoint as `resume_from=`, with a new directory."
                 )
             )
         self._initial = saved["initial"]
+
+    def branch(self, saved: Mapping[str, Any] | None) -> "Branch":
+        """Call before the checkpoint's state is loaded. A stock checkpoint has `saved` nothing."""
+        old = saved["initial"] if saved else {}
+        for line in differences(old, {"the optimizer": self._initial["the optimizer"]}, ""):
+            raise raised_on_all_ranks(
+                CheckpointError(
+                    f"A branch keeps the optimizer's state, but {line}. Restore it, or load only "
+                    "the weights and start a new run."
+                )
+            )
+        own = {n: value for n, value in self._initial.items() if _OF_THE_SCHEDULE.fullmatch(n)}
+        is_new = not saved or any(old.get(name, value) != value for name, value in own.items())
+        if saved and not is_new:
+            is_new = bool(differences(saved["functions"], self._functions(saved["updates"]), ""))
+        return Branch(self._optimizers, self._schedulers, saved, has_new_schedule=is_new)
 
     def _read(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -73,3 +94,56 @@ class Settings:
             for nth, (each, done) in enumerate(zip(self._schedulers, updates, strict=False), 1)
             for name, value in function_values(each, done).items()
         }
+
+
+class Branch:
+    """Gives the loaded optimizers the script's rates and schedules."""
+
+    def __init__(
+        self,
+        optimizers: Sequence[Any],
+        schedulers: Sequence[Any],
+        saved: Mapping[str, Any] | None,
+        *,
+        has_new_schedule: bool,
+    ) -> None:
+        self.has_new_schedule = has_new_schedule
+        """If so, the schedulers must not load the checkpoint's states."""
+        old: Mapping[str, Any] = saved["initial"] if saved else {}
+        self.parents_counts: list[int | None] = [
+            None if old.get(f"scheduler {nth}: type") in _ON_A_PLATEAU else count
+            for nth, count in enumerate(saved["updates"] if saved else (), 1)
+        ]
+        """How often each of the checkpoint's schedulers was stepped, if that follows a clock."""
+        self._schedulers = list(schedulers)
+        self._rates = ScriptRates(optimizers, schedulers)
+        starts = (f"optimizer {nth + 1}: " for nth in range(len(optimizers)))
+        self._began = [
+            {name.removeprefix(start): v for name, v in old.items() if name.startswith(start)}
+            for start in starts
+        ]
+
+    def apply(self, taken: Sequence[int | None], left: int) -> None:
+        """Every rank must call, once the optimizers are loaded.
+
+        `taken` is how often the run would have stepped each scheduler, or None if nothing tells.
+        """
+        try:
+            counts = (
+                list(map(_to_replay, self._schedulers, taken)) if self.has_new_schedule else None
+            )
+            self._rates.apply(self._began, counts, left)
+        except CheckpointError as error:
+            raise raised_on_all_ranks(error) from None
+
+
+def _to_replay(scheduler: Any, taken: int | None) -> int:
+    if any(kind.__name__ in _ON_A_PLATEAU for kind in type(scheduler).__mro__):
+        return 0  # It follows a metric, so it starts anew.
+    if taken is None or not can_be_replayed(scheduler):
+        raise CheckpointError(
+            f"A branch brings its new schedule to the checkpoint's step, but your own code steps "
+            f"the {type(scheduler).__name__}, and the checkpoint does not say how. Keep the rate "
+            "and schedule, or set the rate from `global_step` in place of that scheduler."
+        )
+    return taken

@@ -53,6 +53,7 @@ class Automatic(Training):
         self._clipping.is_done = self._engine.is_clipped and gradient.applies
         self._applies = gradient.applies
         if not self._applies:
+            self.skipped += 1
             self._hold_schedulers()
         parameters = self._engine.parameters
         self._gradients = [(parameter, parameter.grad) for parameter in parameters]

@@ -6,9 +6,10 @@ from typing import Any
 from samestep.data.batches import to_device
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
+from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
-from samestep.lightning import compat, resume
+from samestep.lightning import branching, compat, resume
 from samestep.lightning.epoch import Epoch
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
@@ -26,8 +27,15 @@ class Checkpoints:
     """Those of one `fit`. Make it once the optimizers exist. All ranks call each method."""
 
     def __init__(
-        self, trainer: Any, training: Training, scopes: Scopes, comm: Communicator, notify: Notify
+        self,
+        trainer: Any,
+        training: Training,
+        scopes: Scopes,
+        comm: Communicator,
+        notify: Notify,
+        lineage: Lineage,
     ) -> None:
+        self._lineage = lineage
         self._trainer = trainer
         self._training = training
         self._scopes = scopes
@@ -44,6 +52,7 @@ class Checkpoints:
     def additions(self, steps: StepLoader, *, is_whole: bool) -> dict[str, Any]:
         """`is_whole` is False for a checkpoint of the weights alone."""
         trainer, own = self._trainer, {"format": FORMAT, **steps.feed.history.dump(steps.identity)}
+        own |= self._lineage.dump()
         if not is_whole:
             return {"samestep": own}
         own |= steps.feed.position(trainer.global_step)
@@ -60,17 +69,21 @@ class Checkpoints:
             "is_step_logged": self._logged_step > trainer.global_step,
             "waiting": [c.state_key for c in trainer.callbacks if compat.is_waiting_to_save(c)],
             "settings": self._settings.dump(),
+            "skipped": self._training.skipped,
             "epochs": steps.feed.plan.epochs,
             "gradients": self._training.gradients_to_save(),
         }
+        if self._loaded and self._lineage.parent:
+            state = {**state, "settings": self._settings.dump()}
         if steps.sampler.position()[1] or _needs_epoch(state):
             with self._scopes.as_in_training():
                 own["epoch"] = self._training.epoch_state()
         return {"samestep": own, "samestep_resume": state}
 
-    def load(self, checkpoint: Mapping[str, Any], steps: StepLoader) -> None:
-        """Call after the loops are restored, and before the optimizers are."""
+    def load(self, checkpoint: Any, steps: StepLoader, load_optimizers: Callable[[], None]) -> None:
+        """Call after the loops are restored, and before the schedulers are."""
         trainer, state = self._trainer, checkpoint.get("samestep_resume")
+        self._lineage.load(checkpoint.get("samestep", {}), trainer.global_step)
         if saved := checkpoint.get("samestep"):
             if saved.get("is_midway"):
                 problem = f"The checkpoint was saved after an error {_MIDWAY}."
@@ -89,13 +102,29 @@ class Checkpoints:
                 f"{trainer.global_step + 1} of the plan, whichever samples the earlier ones held."
             )
         if state:
-            self._settings.require_same(state["settings"])
+            if not self._lineage.parent:
+                self._settings.require_same(state["settings"])
+            self._training.skipped = state.get("skipped", 0)
             require_no_gap(steps.feed.plan, steps.sampler.last_number(), state["epochs"])
             self._training.resumed = self._training.resumed | {"is_logged": True}
             self._loaded = state
             # The unbroken run has no sanity check here, and its hooks may leave traces.
             trainer.fit_loop.epoch_loop.val_loop.restarting = trainer.global_step > 0
         steps.sampler.restore_epoch()
+        if self._lineage.parent:
+            self._branch(checkpoint, steps, load_optimizers)
+        else:
+            load_optimizers()
+
+    def _branch(self, checkpoint: Any, steps: StepLoader, load: Callable[[], None]) -> None:
+        trainer = self._trainer
+        require_steps_left(trainer.global_step, branching.length_of(trainer))
+        branch = self._settings.branch(self._loaded["settings"] if self._loaded else None)
+        load()
+        if branch.has_new_schedule:
+            checkpoint["lr_schedulers"] = []  # Lightning loads them next.
+        counted = steps.sampler, self._training.skipped, branch.parents_counts
+        branch.apply(*branching.schedule_counts(trainer, *counted))
 
     def run_fit(self, run: Callable[[], None]) -> None:
         """Lightning passes over a fit that has no steps left, though their hooks may be due."""

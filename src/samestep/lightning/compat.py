@@ -85,6 +85,11 @@ def wrap_before_transfer(module: Any, wrapper: Callable[..., Any], undo: ExitSta
     wrap(module, "_on_before_batch_transfer", wrapper, undo)
 
 
+def wrap_restore(trainer: Any, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    """Its first argument is the path of the checkpoint, or None."""
+    wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", wrapper, undo)
+
+
 def transferred(trainer: Any, batch: Any) -> Any:
     """A training batch after Lightning's transfer hooks."""
     batch = trainer.precision_plugin.convert_input(batch)

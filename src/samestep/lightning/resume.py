@@ -191,14 +191,19 @@ class EarlyStops:
         for key in self._keys & states.keys():
             states[key].setdefault("stopping_reason", compat.OUT_OF_PATIENCE)
 
-    def load(self, trainer: Any, states: Mapping[str, Any]) -> None:
-        """The script's `patience` holds, and a larger one lets the run go on."""
+    def load(self, trainer: Any, states: dict[str, Any], *, goes_on: bool) -> None:
+        """The script's `patience` holds, and a larger one lets the run go on.
+
+        With `goes_on`, a callback that has ended the run starts anew.
+        """
         for callback in _stoppers(trainer):
             if state := states.get(callback.state_key):
                 if state["patience"] <= state["wait_count"] < callback.patience:
                     state.pop("stopping_reason", None)
                 state["patience"] = callback.patience
-                if state.get("stopping_reason"):
+                if state.get("stopping_reason") and goes_on:
+                    del states[callback.state_key]
+                elif state.get("stopping_reason"):
                     self._keys.add(callback.state_key)
 
 

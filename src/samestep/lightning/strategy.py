@@ -6,6 +6,7 @@ from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from operator import length_hint
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
@@ -17,9 +18,10 @@ from samestep.data.ramp import Ramp
 from samestep.distributed.signals import stop_requests
 from samestep.errors import InputError, raised_on_all_ranks, warn
 from samestep.integrations.counts import Count, require_count
+from samestep.integrations.lineage import Lineage
 from samestep.integrations.plans import require_no_gap
 from samestep.integrations.steps import adapter_settings
-from samestep.lightning import compat, upstream
+from samestep.lightning import branching, compat, upstream
 from samestep.lightning.automatic import Automatic
 from samestep.lightning.checkpoints import Checkpoints
 from samestep.lightning.clock import count_validation_in_steps, exact_steps
@@ -70,6 +72,10 @@ class SameStep(Ranks):
         accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
         noise: What keys dropout and other noise: each `"sample"`, alike on any layout, or each
             `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
+        config: The experiment's settings, as a dict, a dataclass or a Namespace. Checkpoints hold
+            them, loggers get them, and a resume stops if they differ.
+        resume_from: Another run's checkpoint or directory, to branch from with this script's rates,
+            schedules and config. Once the branch has checkpoints, it goes on from those.
         start_method: As in DDPStrategy. By default `"popen"`, or `"fork"` in a notebook.
         timeout: As in DDPStrategy.
         process_group_backend: As in DDPStrategy.
@@ -102,6 +108,8 @@ class SameStep(Ranks):
         audit: bool = True,
         accept: Collection[str] = (),
         noise: Literal["sample", "micro_batch"] = "sample",
+        config: Any = None,
+        resume_from: str | Path | None = None,
         start_method: str | None = None,
         timeout: timedelta | None = None,
         process_group_backend: str | None = None,
@@ -141,6 +149,7 @@ class SameStep(Ranks):
         self._history = History(checked_noise(noise))
         """It outlasts a reloaded loader, and a `fit` that another continues."""
         self._settings = adapter_settings(on_nonfinite, audit, accept)
+        self._lineage = Lineage(config, resume_from)
         self._notices: set[str] = set()
         self._undo = ExitStack()
         self._steps: StepLoader | None = None
@@ -198,6 +207,11 @@ class SameStep(Ranks):
             self._early_stops.watch(trainer, self._undo)
             compat.wrap_before_transfer(self.lightning_module, self._keyed, self._undo)
             compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
+            self._lineage.leave_out(trainer.default_root_dir)
+            if self._lineage.is_branch:
+                branching.refuse_parents_logs(trainer, self._lineage, self._comm)
+            restore = partial(branching.restore, trainer, self._lineage, self._comm)
+            compat.wrap_restore(trainer, restore, self._undo)
             count_validation_in_steps(trainer)
             if not self._options.has_even_epochs:
                 compat.correct_step_estimate(trainer, exact_steps)
@@ -219,9 +233,8 @@ class SameStep(Ranks):
         self._plain.setup(self, trainer)
         if trainer.state.fn == "fit":
             self._training = self._new_training(trainer)
-            self._checkpoints = Checkpoints(
-                trainer, self._training, self._evaluations.in_fit, self._comm, self._notify
-            )
+            shared = self._evaluations.in_fit, self._comm, self._notify
+            self._checkpoints = Checkpoints(trainer, self._training, *shared, self._lineage)
 
     def _new_training(self, trainer: Any) -> Automatic | Manual:
         shared = trainer, self._comm, self._counter, self._settings, self._notify
@@ -295,7 +308,16 @@ class SameStep(Ranks):
             self._steps.feed.plan, self._steps.sampler.last_number(), self._earlier_epochs
         )
         assert self._checkpoints is not None
+        self._log_config()
         self._checkpoints.start_training(self._steps)
+
+    def _log_config(self) -> None:
+        """What the module has sent stays: some loggers refuse a second value for a name."""
+        sent = self._trainer.lightning_module.hparams_initial
+        if config := {k: v for k, v in (self._lineage.config or {}).items() if k not in sent}:
+            for logger in self._trainer.loggers:
+                logger.log_hyperparams(dict(config))
+                logger.save()
 
     def on_train_end(self) -> None:
         self._signals.look()
@@ -374,7 +396,9 @@ class SameStep(Ranks):
         checkpoint = super().load_checkpoint(*args, **kwargs)
         if self._trainer.state.fn == "fit":
             states = checkpoint.get("callbacks", {})
-            self._early_stops.load(self._trainer, states)
+            if is_branching := self._lineage.parent is not None:
+                branching.forget_parents_files(self._trainer, states)
+            self._early_stops.load(self._trainer, states, goes_on=is_branching)
             keep_best_scores(self._trainer, states)
         return checkpoint
 
@@ -382,15 +406,17 @@ class SameStep(Ranks):
         """This is the one call that a strategy gets after the loops are restored."""
         self._earlier_epochs = None
         self._trainer.fit_loop.setup_data()
+        load = partial(super().load_optimizer_state_dict, checkpoint)
         if self._steps is not None and self._checkpoints is not None:
-            self._checkpoints.load(checkpoint, self._steps)
+            self._checkpoints.load(checkpoint, self._steps, load)
+        else:
+            load()
         if self._early_stops.has_stopped:
             self._trainer.should_stop = True
             self._notify(
                 "EarlyStopping had ended the checkpoint's run, so it stays ended. To train on, "
-                "raise its `patience` or remove it."
+                "raise its `patience`, remove it, or branch with `resume_from=`."
             )
-        super().load_optimizer_state_dict(checkpoint)
 
 
 def _check_arguments(batch_size: Any, batch_tokens: Any, refused: Any) -> None:

@@ -31,6 +31,8 @@ class Training:
         """Whether micro-batches are running, of which the ranks have different numbers."""
         self.is_midway = False
         """Whether a step has changed the model, and has more to do."""
+        self.skipped = 0
+        """How many of the run's steps did not advance a per-step scheduler."""
         self._trainer = trainer
         self._comm = comm
         self._count = count

@@ -20,6 +20,7 @@ OLDEST, NEWEST_TESTED = "2.5.0", "2.6.6"
 
 OF_THE_TRAINER = (
     "_accelerator_connector.use_distributed_sampler",
+    "_checkpoint_connector._restore_modules_and_callbacks",
     "_logger_connector._callback_metrics",
     "_logger_connector._first_loop_iter",
     "_logger_connector.log_metrics",
@@ -95,6 +96,7 @@ USED = {
     "trainer.connectors.logger_connector.logger_connector": ("_batches_that_stepped",),
     "trainer.connectors.logger_connector.result": ("_forward_cache", "has_reset", "batch_size"),
     "trainer.connectors.signal_connector": ("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn"),
+    "trainer.trainer": ("_restore_modules_and_callbacks",),
 }
 
 

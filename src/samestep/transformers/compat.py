@@ -59,6 +59,10 @@ def set_last_logged_step(trainer: Any, step: int) -> None:
     trainer._globalstep_last_logged = step
 
 
+def output_dir(trainer: Any, trial: Any) -> str:
+    return str(trainer._get_output_dir(trial))
+
+
 def save_checkpoint(trainer: Any, trial: Any) -> None:
     trainer._save_checkpoint(trainer.model_wrapped, trial)
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from samestep.config import Config
 from samestep.data.ramp import Ramp
 from samestep.transformers import compat
 
@@ -17,14 +18,16 @@ def _size(keywords: Mapping[str, Any]) -> dict[str, int | str]:
     return {name: size if isinstance(size, int) else str(size) for name, size in sizes.items()}
 
 
-def showing_step_size(args: Any, keywords: Mapping[str, Any]) -> Any:
+def showing_run(args: Any, keywords: Mapping[str, Any], config: Config | None) -> Any:
     """Trackers take their configuration from `args.to_dict()` as training begins."""
     sizes = {f"total_{name}": size for name, size in _size(keywords).items()}
-    return compat.replaced(args, "to_dict", partial(_with, args, sizes))
+    return compat.replaced(args, "to_dict", partial(_with, args, sizes, config or {}))
 
 
-def _with(args: Any, more: dict[str, int | str]) -> dict[str, Any]:
-    return {**type(args).to_dict(args), **more}
+def _with(args: Any, sizes: dict[str, int | str], config: Config) -> dict[str, Any]:
+    """A key that is also an argument's name, with another value, must not hide that."""
+    own = type(args).to_dict(args) | sizes
+    return own | {k if own.get(k, v) == v else f"config.{k}": v for k, v in config.items()}
 
 
 def correct_card(path: Path, keywords: Mapping[str, Any]) -> None:

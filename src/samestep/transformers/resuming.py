@@ -2,6 +2,8 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from transformers.trainer_callback import ExportableState
 from samestep.data.plan import StepSamples, membership
 from samestep.distributed.signals import stop
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
 from samestep.transformers import compat
@@ -25,7 +28,7 @@ _RESUME_FILE = "samestep_resume.json"
 class Checkpoints(TrainerCallback):
     """Those of one call of `train`."""
 
-    def __init__(self, trainer: Any, stepper: Stepper) -> None:
+    def __init__(self, trainer: Any, stepper: Stepper, lineage: Lineage) -> None:
         self.is_due = False
         """Whether the resumed checkpoint was saved before an evaluation, or its epoch's end."""
         self.is_epoch_over = False
@@ -34,6 +37,7 @@ class Checkpoints(TrainerCallback):
         """The gradient norm and the rate of the last step, for the log that ends an epoch."""
         self._trainer = trainer
         self._stepper = stepper
+        self._lineage = lineage
         self._plan = stepper.feed.plan
         self._saved: dict[str, Any] = {}
         self._settings: Settings | None = None
@@ -55,9 +59,27 @@ class Checkpoints(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         settings = self.note_settings()
         if self._saved:
-            settings.require_same(self._saved["settings"])
+            if not self._lineage.parent:
+                settings.require_same(self._saved["settings"])
             compat.set_last_logged_step(self._trainer, self._saved["last_logged_step"])
         settings.note_training()
+
+    @contextmanager
+    def loading_optimizer(self) -> Iterator[None]:
+        """A branch keeps the script's rates. Every rank must call."""
+        settings, done = self.note_settings(), self._trainer.state.global_step
+        if not self._lineage.parent:
+            yield
+            return
+        branch = settings.branch(self._saved.get("settings"))
+        with ExitStack() as undo:
+            if branch.has_new_schedule:
+                scheduler = self._trainer.lr_scheduler
+                undo.enter_context(compat.replaced(scheduler, "load_state_dict", lambda _: None))
+            yield
+        # The parent's scheduler has counted the steps that made an update.
+        counted = next(iter(branch.parents_counts), None)
+        branch.apply([done if counted is None else counted], self._plan.steps - done)
 
     def note_settings(self) -> Settings:
         """Call before the optimizer's state is loaded."""
@@ -71,7 +93,7 @@ class Checkpoints(TrainerCallback):
     def save(self, folder: str) -> None:
         feed = self._stepper.feed
         history = feed.history.dump(membership(self._plan))
-        history |= feed.position(self._trainer.state.global_step)
+        history |= feed.position(self._trainer.state.global_step) | self._lineage.dump()
         plan = {"format": FORMAT, **history, "unlogged_losses": self._stepper.unlogged}
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, _PLAN_FILE).write_text(json.dumps(plan))
@@ -89,8 +111,14 @@ class Checkpoints(TrainerCallback):
         """Call once Trainer's state is loaded. Returns the epoch to go on in, or `epochs`."""
         state, plan = self._trainer.state, self._plan
         done = state.global_step
-        if (path := Path(folder, _PLAN_FILE)).exists():
-            saved = json.loads(path.read_text())
+        path = Path(folder, _PLAN_FILE)
+        saved = json.loads(path.read_text()) if path.exists() else {}
+        self._lineage.load(saved, done)
+        if self._lineage.parent:
+            require_steps_left(done, plan.steps)
+            # Trainer would take the parent's folder for its best, and delete its own for that.
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if saved:
             require_same_plan(saved, membership(plan), plan, done)
             require_no_gap(plan, done, int(state.epoch) if state.epoch % 1 == 0 else None)
             self._stepper.feed.resume(saved)
@@ -165,12 +193,14 @@ class Checkpoints(TrainerCallback):
             for callback, own in zip(callbacks, saved, strict=False):
                 vars(callback).update(own.get("attributes", {}))
                 if isinstance(callback, EarlyStoppingCallback):
+                    if self._lineage.parent:
+                        callback.early_stopping_patience_counter = 0
                     waited = callback.early_stopping_patience_counter
                     self._has_stopped_early |= waited >= max(1, callback.early_stopping_patience)
         if self._has_stopped_early:
             warn(
                 "EarlyStoppingCallback had ended the checkpoint's run, so it stays ended. To train "
-                "on, raise its patience or remove it."
+                "on, raise its patience, remove it, or branch with `resume_from=`."
             )
 
 

@@ -22,7 +22,17 @@ _LAYOUT = {
     *("per_device_eval_batch_size", "eval_accumulation_steps"),
     *("micro_batch", "micro_tokens", "packed"),
 }
-_FIXED = {"loss", "count", "lengths", "noise", "on_nonfinite", "audit", "accept", "resume_from"}
+_FIXED = {
+    "loss",
+    "count",
+    "lengths",
+    "noise",
+    "on_nonfinite",
+    "audit",
+    "accept",
+    "resume_from",
+    "config",
+}
 _ABSENT = object()
 
 

@@ -1,6 +1,7 @@
 """Reads a plan from `TrainingArguments`, and refuses the settings that would defeat it."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -50,6 +51,13 @@ def refuse_overrides(kind: type, ours: type, known: Collection[type]) -> None:
                 f"{base.__name__} overrides `{name}`, but SameStepTrainer's own comes first, so "
                 f"that method would never run. Derive {base.__name__} from SameStepTrainer."
             )
+
+
+def taken_by_later_bases(kind: type, ours: type, given: Mapping[str, Any]) -> list[str]:
+    """The given keywords that a trainer which samestep is mixed into has a meaning for."""
+    later: Any = kind.__mro__[kind.__mro__.index(ours) + 1 :]
+    theirs = {name for base in later for name in inspect.signature(base.__init__).parameters}
+    return [name for name, value in given.items() if value is not None and name in theirs]
 
 
 def refuse_unsupported(trainer: Any) -> None:

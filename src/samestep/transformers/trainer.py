@@ -29,6 +29,7 @@ from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
 from samestep.engine.layout import Limits, make_feed
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
+from samestep.integrations.lineage import Lineage
 from samestep.integrations.plans import source_sizes
 from samestep.integrations.steps import adapter_settings
 from samestep.integrations.streams import open_streams
@@ -43,6 +44,7 @@ from samestep.transformers import (
     settings,
     sharding,
 )
+from samestep.transformers.branching import checkpoint_to_load
 from samestep.transformers.counting import Counter, as_divisor, input_tokens
 from samestep.transformers.gathering import Gathering
 from samestep.transformers.objective import Objective
@@ -81,6 +83,10 @@ class SameStepTrainer(Trainer):
         accept: Outcomes of the audit, such as `"padding"`, that are not to stop the run.
         noise: What keys dropout and other noise: each `"sample"`, alike on any layout, or each
             `"micro_batch"`, which leaves the draws to torch's kernels and follows the layout.
+        config: The experiment's settings, as a dict, a dataclass or a Namespace. Checkpoints hold
+            them, trackers get them, and a resume stops if they differ.
+        resume_from: Another run's checkpoint or `output_dir`, to branch from with this script's
+            rate, schedule and config. Once the branch has checkpoints, it goes on from those.
     """
 
     _known_bases: tuple[type, ...] = ()
@@ -112,6 +118,8 @@ class SameStepTrainer(Trainer):
         audit: bool = True,
         accept: Collection[str] = (),
         noise: Literal["sample", "micro_batch"] = "sample",
+        config: Any = None,
+        resume_from: str | Path | None = None,
         **trainer_keywords: Any,
     ) -> None:
         require_known_trainer()
@@ -139,11 +147,16 @@ class SameStepTrainer(Trainer):
         self._count, self._given_loss = count, loss
         self._noise = checked_noise(noise)
         self._settings = adapter_settings(on_nonfinite, audit, accept)
+        own = {"config": config, "resume_from": resume_from}
+        for name in settings.taken_by_later_bases(type(self), SameStepTrainer, own):
+            trainer_keywords[name], own[name] = own[name], None
+        self._lineage = Lineage(**own)
         self._stepper: Stepper | None = None
         self._objective: Objective | None = None
         self._training_step: Callable[..., Any] | None = None
         self._give_up: Callable[[], None] | None = None
         super().__init__(*trainer_arguments, **trainer_keywords)
+        self._lineage.leave_out(str(self.args.output_dir))
         if packed:
             packing.prepare(self)
         self._gathering = Gathering(self, self._files_of_sums)
@@ -179,7 +192,7 @@ class SameStepTrainer(Trainer):
         except searching.PrunedElsewhereError:
             return TrainOutput(self.state.global_step, math.nan, {})
 
-    def _train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+    def _train(self, asked: Any, trial: Any, *args: Any, **kwargs: Any) -> TrainOutput:
         settings.refuse_unsupported(self)
         handler = self.callback_handler
         call = partial(self._call_event, handler.call_event)
@@ -194,7 +207,9 @@ class SameStepTrainer(Trainer):
                 compat.replaced(self, "training_step", self._whole_step),
                 sharding.training(self),
             ):
-                output = super().train(*args, **kwargs)
+                self._directory = compat.output_dir(self, trial)
+                checkpoint = checkpoint_to_load(self._lineage, comm, asked, self._directory)
+                output = super().train(checkpoint, trial, *args, **kwargs)
                 if number := max(comm.exchange("the end of training", comm.own_signal)):
                     stop(number)
             return output._replace(training_loss=output.metrics["train_loss"])
@@ -207,7 +222,7 @@ class SameStepTrainer(Trainer):
         feed = self._make_feed(dataloader)
         self._objective = self._make_objective()
         self._stepper = Stepper(feed, settings.joined_communicator(args), self._settings)
-        self._checkpoints = Checkpoints(self, self._stepper)
+        self._checkpoints = Checkpoints(self, self._stepper, self._lineage)
         self.callback_handler.callbacks[:0] = [self._stepper, self._checkpoints]
         plan, batch_size = feed.plan, self.get_total_train_batch_size(args)
         epochs = 1
@@ -408,11 +423,11 @@ class SameStepTrainer(Trainer):
             super()._load_best_model()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        self._checkpoints.note_settings()
-        if checkpoint is not None and sharding.is_sharded_by_user(self):
-            sharding.load_optimizer(self, checkpoint)
-        else:
-            super()._load_optimizer_and_scheduler(checkpoint)
+        with self._checkpoints.loading_optimizer():
+            if checkpoint is not None and sharding.is_sharded_by_user(self):
+                sharding.load_optimizer(self, checkpoint)
+            else:
+                super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if sharding.is_sharded_by_user(self):
@@ -489,7 +504,7 @@ class SameStepTrainer(Trainer):
             return control
         if event != "on_train_begin":
             return stock(event, args, state, control, **objects)
-        with reporting.showing_step_size(args, self._plan_keywords):
+        with reporting.showing_run(args, self._plan_keywords, self._lineage.config):
             return stock(event, args, state, control, **objects)
 
     def _check_log_in_loss(self, logs: dict[str, float]) -> None:

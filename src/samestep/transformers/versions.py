@@ -25,7 +25,7 @@ HOOKS = {
     (Trainer, "_run_epoch"): "get_batch_samples training_step _track_num_input_tokens "
     "_clip_grad_norm _get_grad_norm _maybe_log_save_evaluate",
     (Trainer, "_maybe_log_save_evaluate"): "log _evaluate _save_checkpoint",
-    (Trainer, "_save_checkpoint"): "save_model _save _save_optimizer_and_scheduler",
+    (Trainer, "_save_checkpoint"): "save_model _save _save_optimizer_and_scheduler _get_output_dir",
     (Trainer, "evaluate"): "evaluation_loop",
     (Trainer, "predict"): "evaluation_loop",
     (Trainer, "prediction_step"): "_prepare_inputs _get_num_items_in_batch compute_loss",

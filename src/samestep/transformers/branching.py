@@ -1,0 +1,47 @@
+"""`resume_from=`: which of Trainer's checkpoints a call of `train` loads."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+
+from samestep.distributed.communicator import Communicator
+from samestep.integrations.lineage import Lineage
+
+_NAME = re.compile(r"checkpoint-(\d+)")
+
+
+def checkpoint_to_load(lineage: Lineage, comm: Communicator, asked: Any, folder: str) -> Any:
+    """`asked` is `resume_from_checkpoint`, and `folder` where this run saves. All ranks call."""
+    lineage.refuse_parents([folder], _homes)
+    if lineage.is_branch and isinstance(asked, bool):
+        asked = None  # A branch takes its own latest anyway, and at first it has none.
+    return lineage.choose(comm, asked, lambda: _latest_in(folder), _latest)
+
+
+def run_of(checkpoint: str) -> Path:
+    return Path(os.path.abspath(checkpoint)).parent
+
+
+def _homes(given: str) -> list[str]:
+    is_checkpoint = _is_whole(Path(given)) and not _latest_in(given)
+    return [str(run_of(given))] if is_checkpoint or _NAME.fullmatch(Path(given).name) else []
+
+
+def _latest(given: str) -> str | None:
+    # `save_state` also writes that file into a run's directory.
+    path = Path(given).expanduser()
+    return _latest_in(path) or (str(path) if _is_whole(path) else None)
+
+
+def _latest_in(folder: str | Path) -> str | None:
+    named = ((_NAME.fullmatch(path.name), path) for path in Path(folder).glob("checkpoint-*"))
+    found = [(int(name[1]), str(path)) for name, path in named if name and _is_whole(path)]
+    return max(found)[1] if found else None
+
+
+def _is_whole(folder: Path) -> bool:
+    """Trainer writes its state last."""
+    return (folder / TRAINER_STATE_NAME).is_file()
