@@ -296,6 +296,16 @@ def training_record(trainer: Any, name: str) -> Any:
     return trainer._results.get(f"training_step.{name}")
 
 
+def drop_training_record(trainer: Any, name: str) -> None:
+    del trainer._results[f"training_step.{name}"]
+
+
+def is_plain_and_reduced(record: Any) -> bool:
+    """Whether it was logged with no options, as a value that is equal on all ranks already."""
+    meta = record.meta
+    return meta.sync.should and meta.sync.rank_zero_only and not (meta.on_epoch or meta.prog_bar)
+
+
 def logged_metrics(loop: Any) -> list[Metric]:
     """The metric objects that a loop has logged since it last reset them."""
     records = (each for each in loop._results.values() if not each.is_tensor)

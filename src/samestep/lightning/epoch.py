@@ -13,6 +13,7 @@ from samestep.lightning.entries import reduced
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
 from samestep.lightning.metrics import can_go_on_merged, load_merged, state_to_send
+from samestep.lightning.own_logs import OwnLogs
 
 
 class Epoch:
@@ -20,6 +21,8 @@ class Epoch:
 
     def __init__(self, tally: Tally, comm: Communicator, notify: Notify, saved: Any = None) -> None:
         self.tally = tally
+        self.own_logs: OwnLogs | None = None
+        """Under manual optimization."""
         self._comm = comm
         self._notify = notify
         self._is_resumed = saved is not None
@@ -59,6 +62,8 @@ class Epoch:
             how = entry.how
             if entry.is_object:
                 tally.send_metric(name, entry, value)
+                continue
+            if self.own_logs and self.own_logs.gives_way(name, how, float(value), weight):
                 continue
             if name in self._unsent:
                 tally.send(name, how, *self._unsent.pop(name))

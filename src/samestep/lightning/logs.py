@@ -396,6 +396,10 @@ class Tally:
         if is_void and record is not None:
             compat.set_step_value(record, sent + math.nan)
 
+    def forget(self, name: str) -> None:
+        """Lightning no longer holds what was sent under this name."""
+        self._sent.pop(name, None)
+
     def send_metric(self, name: str, entry: Entry, step_value: Any) -> None:
         assert entry.metric is not None
         metric = self.metrics.named[entry.metric]

@@ -16,6 +16,7 @@ from samestep.integrations.steps import AdaptedEngine
 from samestep.lightning import compat
 from samestep.lightning.leftovers import Leftovers
 from samestep.lightning.losses import StepLoss, users_function
+from samestep.lightning.own_logs import OwnLogs
 from samestep.lightning.steps import LightningStepInput
 from samestep.lightning.training import Training, as_tensors
 from samestep.losses.terms import Joint, Loss, Term
@@ -33,6 +34,19 @@ _FIX = (
 
 class _NoBatch(InputError, AttributeError):
     """Lets `hasattr` work."""
+
+
+class _NoTerm(InputError, KeyError):
+    __str__ = InputError.__str__  # KeyError would quote the message.
+
+
+class _Terms(Result):
+    def __missing__(self, name: str) -> NoReturn:
+        raise _NoTerm(
+            f"`step.backward` returned {list(self)}, and no {name!r}. A plain tensor or number "
+            'beside "loss" is that of one micro-batch, and nothing says how those add up. Return '
+            "it as a term: `samestep.Mean` of the values for each sample, `Sum` or `Collect`."
+        )
 
 
 class ManualStep:
@@ -103,7 +117,8 @@ class Manual(Training):
 
     def run(self, step: LightningStepInput, training_step: Callable[[Any], Any]) -> Any:
         trainer = self._trainer
-        self._begin(step)
+        epoch = self._begin(step)
+        epoch.own_logs = epoch.own_logs or OwnLogs(trainer, epoch.tally.forget)
         self._step, self._updates, self._has_skipped = step, 0, False
         self._metric_updates = self._count_metric_updates()
         compat.weigh_later_logs(trainer, step.rows)
@@ -113,6 +128,7 @@ class Manual(Training):
             with ExitStack() as undo:
                 undo.callback(self._leftovers.give_back)
                 compat.count_no_optimizer_steps(trainer, undo)
+                compat.wrap(trainer.lightning_module, "log", epoch.own_logs.log, undo)
                 # Autocast's cache would outlast an update, or a pass that keeps no graph.
                 with self._autocast(None):
                     output = training_step(ManualStep(partial(self._backward, step)))
@@ -169,7 +185,8 @@ class Manual(Training):
         value = as_tensors({"loss": gradient.loss}, engine.parameters)["loss"]
         plugin = trainer.precision_plugin
         plugin.post_backward(plugin.pre_backward(value, module), module)
-        return gradient.totals.result(grad_norm=gradient.norm)
+        result = gradient.totals.result(grad_norm=gradient.norm)
+        return _Terms(result, result.counts)
 
     def _engine_for(self, loss: Loss, parameters: list[Tensor]) -> AdaptedEngine:
         """Each is audited by itself: one function may compute another loss in each update."""
