@@ -1,12 +1,9 @@
 """The conditions of `bitwise=True`: what it refuses, what it controls, and what it depends on."""
 
 import os
-import platform
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +11,9 @@ from torch import nn
 
 from samestep.data.layout import Layout
 from samestep.data.plan import PlanSpec, digest
-from samestep.devices.accelerator import properties
 from samestep.errors import InputError
 from samestep.modules.wrappers import Modules, is_compiled
+from samestep.record.facts import processor_name
 from samestep.training.state import State
 
 
@@ -95,13 +92,3 @@ def what_bits_depend_on(plan: PlanSpec, state: State, layout: Layout) -> dict[st
             for group in optimizer.param_groups
         ],
     }
-
-
-def processor_name(device: torch.device) -> str:
-    if device.type != "cpu":
-        return str(getattr(properties(device), "name", device.type))
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            name = match[1]
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,12 +1,18 @@
 """Tells a run's record, which `samestep compare` reads, what the run is and does."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from samestep.data.feed import Feed
 from samestep.distributed.communicator import Communicator
+from samestep.record.facts import Trained
+from samestep.record.recorder import Recorder
+from samestep.training.entries import ModuleEntry
 from samestep.training.state import State
 from samestep.training.step import StepRecord
 
@@ -15,7 +21,8 @@ class Recording:
     """Every rank makes one, and makes the same calls, inside `comm.together()`."""
 
     def __init__(self, directory: Path, comm: Communicator, feed: Feed, state: State) -> None:
-        self._directory, self._comm, self._feed, self._state = directory, comm, feed, state
+        self._state = state
+        self._recorder = Recorder(directory, comm, feed)
 
     def open(
         self,
@@ -25,12 +32,34 @@ class Recording:
         parent: Path | None,
     ) -> None:
         """With the state loaded. `parent` is the run that this one has just branched from."""
+        learners = self._state.learners
+        trained = {
+            name: Trained(each.model, each.optimizers, each.schedulers, each.precision)
+            for name, each in learners.items()
+        }
+        for name, entry in self._state.entries.items():
+            if isinstance(entry, ModuleEntry) and name not in learners:
+                trained[name] = Trained(entry.model)
+        self._recorder.begin(finished_steps, trained, config, parent)
+        stack.push(lambda _, error, __: self._recorder.close(error))
+        for name, learner in learners.items():
+            # After the step the rates are the next update's, and some kernels have used up `.grad`.
+            hook = torch.compiler.disable(partial(self._before_step, name))
+            with suppress(AttributeError):  # A wrapper that never ran `Optimizer.__init__`.
+                stack.enter_context(learner.optimizers[0].register_step_pre_hook(hook))
+
+    def _before_step(self, name: str, *_: Any) -> None:
+        self._recorder.take_gradient(name)
 
     def note_update(self, step: StepRecord, learner: str, result: Mapping[str, Any]) -> None:
         """The update's clipped gradient is still in `.grad`."""
+        limit = self._state.learners[learner].clip_norm
+        self._recorder.add_update(learner, result["loss"], result["grad_norm"], limit)
 
     def end_step(self, step: StepRecord) -> None:
         """Before the feed lets go of the step's samples."""
+        self._recorder.end_step(step.samples)
 
     def flush(self) -> None:
         """Before a checkpoint is written."""
+        self._recorder.flush()

@@ -1,0 +1,1 @@
+"""What a run writes down about itself, for `samestep compare`. Start at `recorder.py`."""

@@ -1,0 +1,236 @@
+"""Writes a run's record. It changes nothing in the run, and a failure of its own loses no step.
+
+A front end calls it like this, on every rank:
+
+    recorder = Recorder(directory, comm, feed)
+    # With the weights loaded and equal on all ranks, and before the feed has loaded a batch:
+    recorder.begin(finished_steps, {"model": Trained(model, optimizers, schedulers, "bf16")})
+    for each step:
+        # With the gradient in `.grad`, however clipped or scaled, before the optimizer steps:
+        recorder.add_update("model", gradient.loss, gradient.norm, clip_norm)
+        recorder.end_step(feed.step(number).samples)
+        recorder.flush()  # Before each checkpoint.
+    recorder.close(error)  # Always; with what cut the run short, or None.
+
+The ranks meet in the first few `end_step`s. With shards they also meet in `begin`, `flush` and
+`close`, and in every 64th `end_step`. That is also how often a device is read.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from samestep.data.feed import Feed
+from samestep.data.plan import StepSamples
+from samestep.devices.transfers import kept, numbers_of
+from samestep.distributed.communicator import Communicator
+from samestep.distributed.tensors import is_sharded
+from samestep.errors import say
+from samestep.record import contents, files
+from samestep.record.facts import Trained, describe, named_weights
+from samestep.record.sketch import Rings, sketches
+
+T = TypeVar("T")
+
+_UPDATES_HELD = 64
+_NUMBERS_FOR_A_WEIGHT = 4
+_NO_BETAS = (0.0, 0.0)
+
+
+class _Gradient(NamedTuple):
+    ring: Tensor | None
+    groups: list[tuple[Any, ...]]
+    """Each one's number of updated tensors, and then its `SETTINGS`."""
+
+
+_NO_GRADIENT = _Gradient(None, [])
+
+
+class Recorder:
+    def __init__(self, directory: Path, comm: Communicator, feed: Feed) -> None:
+        self._directory, self._comm, self._feed = directory, comm.job, feed
+        self._rings = Rings(self._comm.rank)
+        self._writer: files.Writer | None = None
+        self._has_failed = False
+        self._taken: dict[str, _Gradient | None] = {}
+        self._open: list[tuple[Any, ...]] = []
+        self._rows: list[tuple[Any, ...]] = []
+
+    def begin(
+        self,
+        finished_steps: int,
+        trained: Mapping[str, Trained],
+        config: Mapping[str, Any] | None = None,
+        parent: Path | None = None,
+    ) -> None:
+        """`config` is flat JSON. `parent` is the directory of a run that this one branches from."""
+        self._trained, self._last_step = dict(trained), finished_steps
+        self._numbers = {name: min(n, files.NO_UPDATE - 1) for n, name in enumerate(trained)}
+        weights = named_weights(trained)
+        self._is_sharded = self._comm.size > 1 and any(map(is_sharded, weights.values()))
+        self._is_idle = self._comm.rank > 0 and not self._is_sharded
+        self._contents = contents.Contents(self._feed, finished_steps)
+        entry: dict[str, Any] = {"format": files.FORMAT, "after_step": finished_steps}
+        if not finished_steps and not self._is_idle:
+            entry["weights"] = self._sketch_weights(weights)
+        if self._comm.rank == 0:
+            entry |= self._tried(describe, self._feed, trained, self._comm.size) or {}
+            entry["config"] = None if config is None else dict(config)
+            self._writer = self._tried(files.Writer, self._directory, finished_steps, parent)
+            self._write(files.Writer.add_line, entry)
+
+    def take_gradient(self, name: str) -> None:
+        """For a front end that can call `add_update` only after the optimizer has stepped."""
+        if not self._is_idle:
+            self._taken[name] = self._tried(self._gradient_of, self._trained[name])
+
+    def add_update(self, name: str, loss: float, norm: float, clip_norm: float | None) -> None:
+        """`norm` is the gradient's before clipping. A skipped update counts too."""
+        if self._is_idle:
+            return
+        if name not in self._taken:
+            self.take_gradient(name)
+        limit = math.inf if clip_norm is None else clip_norm
+        self._open.append((self._taken.pop(name), self._numbers[name], limit, loss, norm))
+
+    def end_step(self, step: StepSamples) -> None:
+        checksum = 0
+        if self._contents.covers(step.number):
+            own = self._contents.own(step.number)
+            checksum = contents.joined(
+                self._comm.exchange(f"the record of step {step.number}", own)
+            )
+        self._last_step = step.number
+        if self._is_idle:
+            return
+        size = len(step.indices) if step.lengths is None else int(step.lengths.sum())
+        own_part = step.number, size, zlib.crc32(step.indices.astype("<i8", copy=False)), checksum
+        for update in self._open or [(_NO_GRADIENT, files.NO_UPDATE, math.inf, math.nan, math.nan)]:
+            self._rows.append(update + own_part)
+        self._open.clear()
+        if len(self._rows) >= _UPDATES_HELD:
+            self._write_rows()
+
+    def flush(self) -> None:
+        """Put the ended steps on disk, so that no checkpoint is ahead of them."""
+        self._write_rows()
+        self._write(files.Writer.sync)
+
+    def close(self, error: BaseException | None) -> None:
+        if error is not None and self._is_sharded and self._rows:
+            self._comm.announce(error)  # The others may be waiting for this rank's part.
+        self._write_rows(may_meet=error is None)
+        end = {"step": self._last_step, "error": type(error).__name__ if error else None}
+        self._write(files.Writer.add_line, {"end": end})
+        self._write(files.Writer.close)
+        self._writer = None
+
+    def _gradient_of(self, trained: Trained) -> _Gradient:
+        gradients: list[Tensor] = []
+        groups = []
+        for optimizer in trained.optimizers:
+            for group in optimizer.param_groups:
+                own = [found for each in group["params"] if (found := each.grad) is not None]
+                gradients += own
+                get, betas = group.get, group.get("betas") or _NO_BETAS
+                values = get("lr"), get("weight_decay"), get("eps"), get("momentum", betas[0])
+                groups.append((len(own), *map(_setting, (*values, betas[-1]))))
+        ring = self._rings.of(gradients)
+        return _Gradient(ring.detach() if ring is not None and ring.requires_grad else ring, groups)
+
+    def _sketch_weights(self, weights: Mapping[str, Tensor]) -> dict[str, list[float]] | None:
+        with torch.no_grad():
+            own = self._tried(lambda: [self._rings.of([w.detach()]) for w in weights.values()])
+        found = self._sum_of_sketches(own, len(weights))[:, :_NUMBERS_FOR_A_WEIGHT]
+        if np.isnan(found).all():
+            return None
+        rounded = ([float(f"{number:.8g}") for number in row] for row in np.nan_to_num(found))
+        return dict(zip(weights, rounded, strict=True))
+
+    def _sum_of_sketches(self, rings: list[Tensor | None] | None, count: int) -> NDArray[Any]:
+        own = None if rings is None else self._tried(sketches, rings)
+        if own is None:
+            own = np.full((count, files.SKETCH_SIZE), math.nan)
+        if not self._is_sharded:
+            return own
+        total: NDArray[Any] = np.sum(self._comm.exchange("the record of the shards", own), axis=0)
+        return total
+
+    def _write_rows(self, *, may_meet: bool = True) -> None:
+        held, self._rows = self._rows, []
+        if not held:
+            return
+        gradients: list[_Gradient | None] = [row[0] for row in held]
+        rings = None if None in gradients else [each and each.ring for each in gradients]
+        if self._is_sharded and not may_meet:
+            found = np.full((len(held), files.SKETCH_SIZE), math.nan)
+        else:
+            found = self._sum_of_sketches(rings, len(held))
+        if self._writer and (rows := self._tried(_as_rows, held, found)) is not None:
+            self._write(files.Writer.add_rows, rows)
+
+    def _write(self, method: Callable[..., None], *arguments: Any) -> None:
+        if self._writer:
+            try:
+                method(self._writer, *arguments)
+            except (OSError, ValueError, TypeError) as error:
+                # What followed half a row could not be read.
+                writer, self._writer = self._writer, None
+                self._report(error)
+                self._tried(writer.close)
+
+    def _tried(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            self._report(error)
+            return None
+
+    def _report(self, error: Exception) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            # Not a warning, which a filter may turn into an error.
+            say(
+                f"the record in {self._directory} is incomplete ({type(error).__name__}: {error}). "
+                "Training goes on, but `samestep compare` will know less of this run"
+            )
+
+
+def _setting(value: Any) -> Any:
+    """A number, or a tensor that holds one. Adafactor's `eps` is a pair, and its rate None."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor):
+        return kept(value) if value.numel() == 1 else 0.0
+    return float(value) if isinstance(value, int | float | np.number) else 0.0
+
+
+def _as_rows(held: list[tuple[Any, ...]], found: NDArray[Any]) -> files.Rows:
+    rows = np.zeros(len(held), files.ROW)
+    gradients, *columns = zip(*held, strict=True)
+    names = "learner", "clip_norm", "loss", "norm", "step", "size", "indices", "contents"
+    with np.errstate(all="ignore"):
+        for name, column in zip(names, columns, strict=True):
+            rows[name] = np.array(column)
+        rows["sketch"] = found / np.linalg.norm(found, axis=1, keepdims=True)
+        rows["settings"] = _mean_settings([each.groups if each else [] for each in gradients])
+    return rows
+
+
+def _mean_settings(updates: list[list[tuple[Any, ...]]]) -> NDArray[Any]:
+    """NaN for an update that moved no tensor."""
+    numbers = [number for groups in updates for group in groups for number in group]
+    if Tensor in set(map(type, numbers)):
+        numbers = numbers_of(numbers)
+    table = np.array(numbers, float).reshape(-1, 1 + len(files.SETTINGS))
+    table[:, 1:] *= table[:, :1]
+    sums = np.zeros((len(updates), table.shape[1]))
+    np.add.at(sums, np.repeat(np.arange(len(updates)), list(map(len, updates))), table)
+    return sums[:, 1:] / sums[:, :1]
