@@ -104,9 +104,7 @@ class Recorder:
         checksum = 0
         if self._contents.covers(step.number):
             own = self._contents.own(step.number)
-            checksum = contents.joined(
-                self._comm.exchange(f"the record of step {step.number}", own)
-            )
+            checksum = contents.joined(self._exchange(f"the record of step {step.number}", own))
         self._last_step = step.number
         if self._is_idle:
             return
@@ -160,7 +158,7 @@ class Recorder:
             own = np.full((count, files.SKETCH_SIZE), math.nan)
         if not self._is_sharded:
             return own
-        total: NDArray[Any] = np.sum(self._comm.exchange("the record of the shards", own), axis=0)
+        total: NDArray[Any] = np.sum(self._exchange("the record of the shards", own), axis=0)
         return total
 
     def _write_rows(self, *, may_meet: bool = True) -> None:
@@ -175,6 +173,13 @@ class Recorder:
             found = self._sum_of_sketches(rings, len(held))
         if self._writer and (rows := self._tried(_as_rows, held, found)) is not None:
             self._write(files.Writer.add_rows, rows)
+
+    def _exchange(self, tag: str, own: T) -> list[T]:
+        """A request to stop is heard of where it would be with no record."""
+        agreed = self._comm.agreed_signal
+        answers = self._comm.exchange(tag, own)
+        self._comm.agreed_signal = agreed
+        return answers
 
     def _write(self, method: Callable[..., None], *arguments: Any) -> None:
         if self._writer:
