@@ -153,3 +153,32 @@ def test_a_run_may_take_groups_that_change_nothing_of_its_past(tmp_path):
     first_step(front_ends.run, frozen, MODELS["1d"]().eval())
     found = resumed(front_ends.run, frozen, MODELS["1d"]().eval(), norm_group=4)
     assert_close(found, plain_loop(MODELS["1d"]().eval(), ROWS[:24]))
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+def test_a_layer_that_only_combine_calls_sees_the_whole_step(ranks, bitwise):
+    def fit(micro_batch, encodes_too=False):
+        torch.manual_seed(0)
+        linear, norm = model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).double()
+        data, optimizer = torch.randn(len(ROWS), 3).double(), front_ends.sgd(model)
+        learner = ss.Learner(model, optimizer)
+
+        def combine(rows):
+            return norm(rows).sin().mean(0).square().sum()
+
+        if micro_batch is None:
+            for number in range(1, PLAN.steps + 1):
+                optimizer.zero_grad()
+                combine(linear(data[PLAN.samples(number)])).backward()
+                optimizer.step()
+            return model.state_dict()
+        options = {"micro_batch": micro_batch, "bitwise": bitwise, "progress": False}
+        with ss.Run(PLAN, data, state={"net": learner}, **options) as run:
+            for step in run:
+                step.update(learner, ss.Joint(model if encodes_too else linear, combine))
+        return model.state_dict()
+
+    assert_close([fit(5), *ranks(2, fit, 6), *ranks(3, fit, 2)], [fit(None)] * 6)
+    if not bitwise:
+        with pytest.raises(ss.SamestepError, match="norm_group"):
+            fit(4, encodes_too=True)

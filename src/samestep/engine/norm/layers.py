@@ -23,6 +23,12 @@ def uses_batch(layer: Any) -> bool:
     return bool(layer.training or layer.running_mean is None)
 
 
+def counts_calls(layer: Any) -> bool:
+    """Whether each call in train mode is sure to move its `num_batches_tracked`."""
+    is_stock = type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+    return bool(is_stock and layer.track_running_stats)
+
+
 def name_of(layer: nn.Module, modules: Modules) -> str:
     names = (
         plain_name(root, name)

@@ -10,8 +10,15 @@ from samestep.data.planned import PlannedStep
 from samestep.data.step_input import MicroBatch
 from samestep.engine.findings import BATCH_NORM, Finding, Findings
 from samestep.engine.job import Job
-from samestep.engine.norm.layers import layers_of, name_of, tracking_layers, uses_batch
+from samestep.engine.norm.layers import (
+    counts_calls,
+    layers_of,
+    name_of,
+    tracking_layers,
+    uses_batch,
+)
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.losses.terms import Joint
 from samestep.modules.wrappers import Modules
 
 _ONE_ROW = "Expected more than 1 value per channel"
@@ -61,7 +68,12 @@ class Ungrouped:
             raise
         moved = [layer for layer, counter, version in counters if counter._version != version]
         if not self._used:
-            self._used = self._in_use() or {self._layers.index(layer) for layer in moved}
+            used = self._in_use()
+            if isinstance(self._job.loss, Joint):
+                # One that `encode` has not called may be `combine`'s, and see the whole step.
+                idle = (each for each, *_ in counters if each not in moved and counts_calls(each))
+                used.difference_update(map(self._layers.index, idle))
+            self._used = used or {self._layers.index(layer) for layer in moved}
 
     def report(self) -> _Report:
         return _Report(self._calls, self._used)
