@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -19,7 +19,8 @@ from samestep.data.prefetch import NO_WORKERS, Workers
 from samestep.data.source import Source
 from samestep.data.streams.evaluated import EvaluatedStream
 from samestep.distributed.communicator import Communicator
-from samestep.engine.findings import BATCH_NORM
+from samestep.engine import rotary
+from samestep.engine.findings import BATCH_NORM, PADDING
 from samestep.engine.norm.layers import layers_of, name_of
 from samestep.engine.packing import evaluates_alone
 from samestep.engine.step_engine import Settings, StepEngine
@@ -57,6 +58,9 @@ class Evaluation:
     """If the source holds only the first stretch of it."""
     others: Sequence[nn.Module] = ()
     """Further modules that the function may call, such as a weight average."""
+    checks_rotary: bool = False
+    """Only for a caller that passes on `accept`, and takes `lengths`."""
+    _is_cut: bool = field(default=False, init=False)
 
     def run(self, fn: Loss, group_edges: list[int] | None = None) -> Result:
         """`group_edges` divide the dataset into the groups that a `Joint` combines."""
@@ -77,7 +81,7 @@ class Evaluation:
         settings = Settings(autocast=self.autocast, accept=self.accept, bitwise=self.layout.bitwise)
         groups = self._groups(group_edges or [0, size])
         whole = Modules([*modules.roots, *self.others]) if self.others else modules
-        with preserved(), whole.modes_preserved(), closing(groups):
+        with preserved(), whole.modes_preserved(), closing(groups), self._rotary():
             for root in modules.roots:
                 root.eval()
             for root in self.others:
@@ -85,6 +89,13 @@ class Evaluation:
                     with suppress(NotImplementedError):  # An exported model has one mode.
                         root.eval()
             return StepEngine(self.comm, settings).evaluate(groups, fn, modules)
+
+    def _rotary(self) -> AbstractContextManager[None]:
+        if not self.checks_rotary or PADDING in self.accept:
+            return nullcontext()
+        # A stream's lengths are those of its first stretch.
+        lengths = None if self.stream else self.lengths
+        return rotary.watching_evaluation(self.modules, lengths, lambda: self._is_cut)
 
     @property
     def _batch_layers(self) -> list[Any]:
@@ -121,6 +132,7 @@ class Evaluation:
     ) -> EvaluatedGroup:
         shares = cut(stop - start, lengths, self.layout)
         if is_cut := sum(map(len, shares)) > 1:
+            self._is_cut = True
             self._refuse_batch_statistics()
         return EvaluatedGroup(
             self.source,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,20 +13,20 @@ from torch import Tensor, nn
 from samestep.data.planned import PlannedStep
 from samestep.data.step_input import StepInput
 from samestep.devices.accelerator import empty_cache
-from samestep.devices.transfers import Reader
 from samestep.distributed.communicator import Communicator
-from samestep.engine.attempt import Attempt, Expectations, Outcome, Stage, correction, next_attempt
+from samestep.engine.attempt import Attempt, Expectations, Outcome, Stage, next_attempt
 from samestep.engine.audit.auditor import Auditor
 from samestep.engine.audit.groups import GroupAuditor
 from samestep.engine.compat import require_known_torch
-from samestep.engine.experts import Experts
 from samestep.engine.external_parameters import ExternalParameters
-from samestep.engine.findings import COUPLED, NO_OPTIMIZER, PADDING, Findings
+from samestep.engine.findings import NO_OPTIMIZER, Findings
 from samestep.engine.gradients import Gradients
+from samestep.engine.guards import Guards
 from samestep.engine.hooks import GradientHooks
 from samestep.engine.job import Job
 from samestep.engine.joint import Encoding, SendingBack, combined
 from samestep.engine.loss_scale import LossScale, ScalerScale
+from samestep.engine.messages import Readings, Report, share_numbers
 from samestep.engine.noise.keying import Keying
 from samestep.engine.norm.grouped import Grouped
 from samestep.engine.norm.layers import unsynchronised
@@ -34,28 +34,19 @@ from samestep.engine.norm.split import Call
 from samestep.engine.norm.ungrouped import Ungrouped
 from samestep.engine.overlap import Schedule
 from samestep.engine.passes import (
-    Counting,
     Counts,
-    Declaring,
     Evaluating,
     Pass,
-    Training,
     require_denominators,
 )
-from samestep.engine.rotary import Rotary
 from samestep.engine.side_effects import SideEffects
-from samestep.engine.step_gradient import StepGradient, explain_no_update
-from samestep.engine.tensor_parallel import (
-    following_splits,
-    require_equal_copies,
-    require_equal_losses,
-)
+from samestep.engine.stages import first_attempt, pass_for
+from samestep.engine.step_gradient import StepGradient, explain_no_update, finished
 from samestep.engine.unfrozen import Unfrozen
 from samestep.errors import InputError, is_out_of_memory, raised_on_all_ranks, warn
 from samestep.losses.terms import Joint, Loss, require_loss
-from samestep.losses.totals import RankTotals, Result, TermRecorder, Totals
+from samestep.losses.totals import Result, TermRecorder, Totals
 from samestep.modules.collectives import NoCollectives
-from samestep.modules.shard_order import same_shards
 from samestep.modules.snapshot import Snapshot
 from samestep.modules.wrappers import Modules
 
@@ -64,30 +55,6 @@ _NOTHING = nullcontext()
 _VOID = Outcome(is_void=True)
 
 _BatchNorm = Grouped | Ungrouped | None
-
-
-class _Report(NamedTuple):
-    """What a rank tells the others at the end of a pass; or of all ranks, each field by rank."""
-
-    out_of_memory: Any
-    work: Any
-    usage: Any
-    side_effects: Any
-    parameters: Any
-    unfrozen: Any
-    without_optimizer: Any
-    noise: Any
-    batch_norm: Any
-    readings: Any
-
-
-class _Readings(NamedTuple):
-    """What a rank has to read from its device after a training pass."""
-
-    terms: RankTotals
-    side_effects: Any
-    statistics: Any
-    rider: Any = None
 
 
 @dataclass(kw_only=True)
@@ -122,8 +89,7 @@ class StepEngine:
         self._auditor = Auditor(comm, self.findings, self.side_effects, self.external)
         self._keying = Keying(comm, self.findings, self.side_effects, self.external)
         self._group_auditor = GroupAuditor(comm, self.findings, self.side_effects, self.external)
-        self._experts = Experts(is_accepted=COUPLED in settings.accept)
-        self._rotary = Rotary()
+        self._guards = Guards(comm, settings.accept)
         self._schedule = Schedule(settings.name)
         self._proven_calls: set[Call] | None = None
         self.steps = 0
@@ -159,7 +125,7 @@ class StepEngine:
         job.without_optimizer = None if NO_OPTIMIZER in self._settings.accept else unfrozen
         is_synced = job.is_grouped and modules.of_type(nn.SyncBatchNorm)
         with unsynchronised() if is_synced else _NOTHING, self._transaction(job) as start:
-            attempt = self._first_attempt(job, loss_scale)
+            attempt = first_attempt(job, self._expected, loss_scale, bitwise=self._settings.bitwise)
             while retry := next_attempt(attempt, outcome := self._run(job, attempt, start)):
                 job.clear_gradients()
                 start.restore()
@@ -181,8 +147,8 @@ class StepEngine:
         require_loss(fn)
         comm, recorder, label = self._comm, TermRecorder(), ""
         comm.job.device = modules.device
-        experts = self._balancing(modules, None)
-        with modules.unsynced(), self._splits(modules), experts, torch.no_grad():
+        experts = self._guards.balancing(modules, None)
+        with modules.unsynced(), self._guards.splits(modules), experts, torch.no_grad():
             for group in groups:
                 job, label = Job(group, fn, modules, [], self._settings.autocast), group.label
                 work = (
@@ -206,8 +172,7 @@ class StepEngine:
     def release(self) -> None:
         """Let go of the modules until the next step."""
         self.side_effects.release()
-        self._experts.release()
-        self._rotary = Rotary()
+        self._guards.experts.release()
 
     @contextmanager
     def _transaction(self, job: Job) -> Iterator[Snapshot]:
@@ -225,9 +190,9 @@ class StepEngine:
             with (
                 self._comm.together(),
                 job.modules.unsynced(),
-                self._splits(job.modules),
-                self._balancing(job.modules, job.step),
-                self._rotary_checks(job),
+                self._guards.splits(job.modules),
+                self._guards.balancing(job.modules, job.step),
+                self._guards.rotary(job.modules, job.step),
                 torch.set_grad_enabled(True),
             ):
                 if thorough:
@@ -280,29 +245,10 @@ class StepEngine:
             return Ungrouped(job, modules, self.findings, self._comm.size, bitwise=bitwise)
         return None
 
-    def _first_attempt(self, job: Job, scale: LossScale | ScalerScale | None) -> Attempt:
-        expected = self._expected
-        if isinstance(job.loss, Joint):
-            stage = Stage.ENCODE
-        elif job.counts is not None and not expected.has_products:
-            stage = Stage.DECLARE
-        else:
-            counts = expected.several_denominators or expected.has_products
-            stage = Stage.COUNT if counts else Stage.TRAIN
-        return Attempt(
-            stage,
-            first_stage=stage,
-            guess=expected.guess(job.step.size),
-            loss_scale=scale.value if scale else None,
-            lowest_scale=scale.lowest if scale else math.inf,
-            is_float16=scale is not None or any(p.dtype == torch.float16 for p in job.parameters),
-            # The bits must not depend on what earlier steps showed.
-            guards_counts=expected.divides_by_zero and not self._settings.bitwise,
-        )
-
     def _run(self, job: Job, attempt: Attempt, start: Snapshot) -> Outcome:
         """One pass over this rank's micro-batches, and the exchange that ends it."""
-        work, trains = self._pass_for(job, attempt), attempt.stage is Stage.TRAIN
+        work = pass_for(job, attempt, self._expected, self._comm)
+        trains = attempt.stage is Stage.TRAIN
         job.gradients = self._new_gradients(job, trains=trains)
         # `counts` does not run the model.
         batch_norm = (
@@ -317,7 +263,7 @@ class StepEngine:
                 failed = self._visit(job, work, start, None, batch_norm)
         side_effects = self.side_effects.report(start) if trains else None
         readings = self._readings(work, start, batch_norm) if trains else None
-        own = _Report(
+        own = Report(
             failed,
             None if trains else work.report(),
             job.gradients.reducer.report() if trains else None,
@@ -330,9 +276,9 @@ class StepEngine:
             self._keying.report(),
             batch_norm.report() if batch_norm else None,
             # A device is waited for once, after the reduction; a CPU's numbers can ride along now.
-            _whole(job, work, readings) if readings and job.is_on_cpu else None,
+            readings.whole(job, work) if readings and job.is_on_cpu else None,
         )
-        reports = _Report(*zip(*self._comm.exchange(job.step.label, own), strict=True))
+        reports = Report(*zip(*self._comm.exchange(job.step.label, own), strict=True))
         if self._has_changed(job, reports) or self._has_new_noise(job, reports.noise):
             return _VOID
         if batch_norm and not batch_norm.settle(reports.batch_norm):
@@ -372,8 +318,8 @@ class StepEngine:
         work: Pass,
         start: Snapshot,
         batch_norm: _BatchNorm,
-        readings: _Readings,
-        reports: _Report,
+        readings: Readings,
+        reports: Report,
     ) -> Outcome:
         """Join the ranks' gradients, terms and buffers, after a training pass that stands."""
         job.gradients.reducer.reduce(reports.usage)
@@ -385,7 +331,7 @@ class StepEngine:
         if job.is_on_cpu:
             answers, shares = reports.readings, norms
         else:
-            answers, shares = self._share_numbers(job, _whole(job, work, readings), norms)
+            answers, shares = share_numbers(self._comm, job, readings.whole(job, work), norms)
         terms, seen, statistics, riders = zip(*answers, strict=True)
         if self.side_effects.has_missed(job, seen):
             return _VOID
@@ -405,32 +351,10 @@ class StepEngine:
         is_void = self._auditor.has_missed(job, loss.keys)
         return Outcome(is_void, None, totals, math.hypot(*shares), riders)
 
-    def _share_numbers(
-        self, job: Job, readings: _Readings, norms: list[float]
-    ) -> tuple[list[_Readings], list[float]]:
-        """A device's second message: each replica's readings, and each rank's part of the norm."""
-        comm, own = self._comm, (readings, job.gradients.share_of_norm(norms))
-        both = comm.job.exchange(f"{job.step.label} (its numbers)", own)
-        if comm.job is not comm:
-            require_equal_losses(comm, job.title, [each.terms for each, _ in both])
-            require_equal_copies(comm, job, job.gradients.by_parameter(norms))
-        return [each for each, _ in comm.of_replicas(both)], [share for _, share in both]
-
-    def _readings(self, work: Pass, start: Snapshot, batch_norm: _BatchNorm) -> _Readings:
+    def _readings(self, work: Pass, start: Snapshot, batch_norm: _BatchNorm) -> Readings:
         reader = work.recorder.reader
         statistics = batch_norm.readings(reader) if isinstance(batch_norm, Grouped) else None
-        return _Readings(work.recorder.own, self.side_effects.readings(start, reader), statistics)
-
-    def _pass_for(self, job: Job, attempt: Attempt) -> Pass:
-        loss = job.loss
-        if isinstance(loss, Joint):
-            if attempt.stage is Stage.ENCODE:
-                return Encoding(loss, self._comm, job.step.combine_key, job.modules.device)
-            checks = not self._expected.encode_repeats
-            return SendingBack(loss, attempt.known, checks=checks)
-        if attempt.stage is Stage.DECLARE and job.counts is not None:
-            return Declaring(job.counts)
-        return Counting(loss) if attempt.stage is Stage.COUNT else Training(loss, attempt)
+        return Readings(work.recorder.own, self.side_effects.readings(start, reader), statistics)
 
     def _visit(
         self,
@@ -441,7 +365,7 @@ class StepEngine:
         batch_norm: _BatchNorm = None,
     ) -> int | None:
         """The loop over micro-batches. Returns the ordinal of one that ran out of memory."""
-        ordinal = None
+        ordinal, thorough = None, self._is_thorough
         self.side_effects.begin_pass(job)
         if batch_norm:
             batch_norm.begin()
@@ -457,7 +381,7 @@ class StepEngine:
                     ):
                         if gradients:
                             gradients.hide()
-                        with job.autocast(), self._forward_checks(job):
+                        with job.autocast(), self._guards.forward(job.modules, thorough=thorough):
                             roots = work.take(micro_batch, work.function(batch))
                         if gradients and roots is not None:
                             self.external.look(roots.tensors)
@@ -476,28 +400,6 @@ class StepEngine:
                 raise
             return ordinal
         return None
-
-    def _splits(self, modules: Modules) -> AbstractContextManager[None]:
-        job = self._comm.job
-        return _NOTHING if job is self._comm else following_splits(modules.all)
-
-    def _balancing(self, modules: Modules, step: StepInput | None) -> AbstractContextManager[None]:
-        if not self._experts.are_in(modules):
-            return _NOTHING
-        return self._experts.balancing(lambda: step is not None and step.is_cut)
-
-    def _rotary_checks(self, job: Job) -> AbstractContextManager[None]:
-        if not self._rotary.is_in(job.modules) or PADDING in self._settings.accept:
-            return _NOTHING
-        return self._rotary.watching(job.step)
-
-    def _forward_checks(self, job: Job) -> AbstractContextManager[None]:
-        if job.modules.sharded and self._comm.size > 1:
-            # Between hosts a meeting for each layer is too slow for every step.
-            is_cheap = self._comm.memory is not None or job.modules.device.type == "cpu"
-            if is_cheap or self._is_thorough:
-                return same_shards(self._comm, job.modules)
-        return nullcontext()
 
     @property
     def _is_thorough(self) -> bool:
@@ -531,7 +433,7 @@ class StepEngine:
             (value * (attempt.loss_scale or 1)).backward()
         job.gradients.take_once(_COMBINE_ORDINAL)
 
-    def _has_changed(self, job: Job, reports: _Report) -> bool:
+    def _has_changed(self, job: Job, reports: Report) -> bool:
         """Cut smaller if a rank ran out of memory, or train what the loss has unfrozen."""
         for ordinal in reports.out_of_memory:
             if ordinal is not None:
@@ -566,43 +468,10 @@ class StepEngine:
         clip_norm: Callable[[Job], float | None] | None,
     ) -> StepGradient:
         """Check what was assumed, then scale and clip the sum."""
-        assert outcome.totals is not None
         if attempt.known is not None and attempt.first_stage is not Stage.ENCODE:
             require_denominators(job.title, attempt.known, outcome.loss)
         self._expected.learn(attempt, outcome, job.step.size)
         if job.step.is_cut:
             self.findings.warn_once(job.title)
         job.step.end()
-        factor = correction(attempt, outcome)
-        norm = outcome.raw_norm * factor
-        if job.hooks and not outcome.loss.is_empty:
-            factor, norm = 1.0, self._run_hooks(job, factor)
-        gradient = StepGradient.of(outcome.totals, norm)
-        if job.rider and gradient.applies and not job.hooks:
-            gradient = gradient._replace(riders=outcome.riders)
-        if clip_norm and (limit := clip_norm(job)) is not None:
-            factor *= min(1.0, limit / (gradient.norm + 1e-6))  # As `clip_grad_norm_` does.
-        if scale and attempt.loss_scale:
-            factor *= attempt.loss_scale if scale.stays_in_gradient else 1
-            scale.settle(attempt.loss_scale, gradient.applies)
-        job.gradients.finish(factor)
-        return gradient
-
-    def _run_hooks(self, job: Job, factor: float) -> float:
-        """Give the parameters' hooks the true gradient. Returns its norm afterwards."""
-        job.gradients.finish(factor)
-        job.hooks.run()
-        job.gradients = Gradients(
-            self._comm, job.modules, job.parameters, is_cut=False, bitwise=False
-        )
-        norms = job.gradients.norms(reader := Reader())
-        reader.read()
-        return math.hypot(
-            *self._comm.job.exchange(job.step.label, job.gradients.share_of_norm(norms))
-        )
-
-
-def _whole(job: Job, work: Pass, readings: _Readings) -> _Readings:
-    """It waits for the device."""
-    work.recorder.reader.read()
-    return readings if job.rider is None else readings._replace(rider=job.rider())
+        return finished(self._comm, job, attempt, outcome, scale, clip_norm)

@@ -127,6 +127,15 @@ class Modules:
             or module._forward_pre_hooks
         ]
 
+    @cached_property
+    def scaled_rotary(self) -> list[Any]:
+        """transformers' rotary embeddings whose frequencies follow the longest row."""
+        return [
+            each
+            for each in self.all
+            if vars(each).get("rope_type") in ("longrope", "dynamic") and "config" in vars(each)
+        ]
+
     def of_type(self, kind: Any) -> list[Any]:
         if kind not in self._by_type:
             self._by_type[kind] = [module for module in self.all if isinstance(module, kind)]

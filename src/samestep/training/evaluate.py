@@ -60,5 +60,6 @@ def evaluate(
                 accept=accept,
                 stream=stream,
                 others=others,
+                checks_rotary=True,
             )
             return evaluation.run(fn)

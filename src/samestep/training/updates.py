@@ -222,6 +222,7 @@ class Updates:
             is_packed=is_packed,
             stream=stream,
             others=others,
+            checks_rotary=True,
         )
         return evaluation.run(
             fn, self._group_edges(size, lengths) if isinstance(fn, Joint) else None
