@@ -8,7 +8,6 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterable
-from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -111,18 +110,24 @@ class Unsaved:
     def _search(self) -> None:
         own = set(map(id, self._optimizers))
         listed = set(map(id, [*with_inner(self._state.schedulers()), *self._state.modules().all]))
-        self._targets = list(self._optimizers)
-        for found in _instances(lambda kind: _has_step(kind) or issubclass(kind, AveragedModel)):
-            if isinstance(found, Optimizer):
-                self._targets += [found] if id(plain_optimizer(found)) in own else []
-            elif id(found) in listed or id(found) in self._known:
-                continue
-            elif isinstance(found, AveragedModel):
-                if hasattr(found, "n_averaged") and not found.n_averaged.is_meta:
-                    self._averages.setdefault(found, int(found.n_averaged))
-            elif _is_scheduler_of(found, own):
-                self._known[id(found)] = found
-                self._schedulers.append((found, _counts(found)))
+        # An instance refers to its class.
+        sought, self._targets = [*self._optimizers, *_kinds_of(AveragedModel)], [*self._optimizers]
+        while sought:
+            holders, sought = _holders(sought), []
+            for found in holders:
+                kind = type(found)
+                if id(found) in listed or id(found) in self._known:
+                    continue
+                if issubclass(kind, Optimizer):
+                    if id(plain_optimizer(found)) in own and found not in self._targets:
+                        sought.append(found)
+                        self._targets.append(found)
+                elif issubclass(kind, AveragedModel):
+                    if hasattr(found, "n_averaged") and not found.n_averaged.is_meta:
+                        self._averages.setdefault(found, int(found.n_averaged))
+                elif _has_step(kind) and _is_scheduler_of(found, own):
+                    self._known[id(found)] = found
+                    self._schedulers.append((found, _counts(found)))
         self.note_update()
 
     def _count_references(self) -> int:
@@ -155,13 +160,15 @@ def _refusal(message: str) -> InputError:
     return InputError(f"{message} {how_to_accept(UNSAVED_STATE)}")
 
 
-def _instances(is_wanted: Callable[[type], bool]) -> list[Any]:
-    """All that are alive. The loops over the heap stay in C."""
-    objects = gc.get_objects()
-    kinds = list(map(type, objects))
-    ids = list(map(id, kinds))
-    wanted = {key for key, kind in dict(zip(ids, kinds, strict=True)).items() if is_wanted(kind)}
-    return list(compress(objects, map(wanted.__contains__, ids)))
+def _holders(objects: list[Any]) -> list[Any]:
+    """What refers to them, directly or through its `__dict__`. Each call walks the heap, in C."""
+    found = gc.get_referrers(*objects)
+    dicts = [each for each in found if type(each) is dict and "__builtins__" not in each]
+    return found + gc.get_referrers(*dicts) if dicts else found
+
+
+def _kinds_of(base: type) -> list[type]:
+    return [base, *(kind for each in base.__subclasses__() for kind in _kinds_of(each))]
 
 
 def _has_step(kind: type) -> bool:
