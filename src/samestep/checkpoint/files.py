@@ -5,11 +5,11 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -18,9 +18,13 @@ from samestep.checkpoint.tree import Decoder, Encoder
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, raised_on_all_ranks
 
+T = TypeVar("T")
+
 FORMAT = 1
 MANIFEST = "manifest.json"
 STATE = "state.json"
+FROZEN = "frozen-"
+"""Begins the names of the files that checkpoints share."""
 # NFS keeps what it has seen of a folder for up to a minute.
 SECONDS_FOR_SHARING = 60.0
 
@@ -45,25 +49,23 @@ class Content(NamedTuple):
         return cls(tree, copy.deepcopy(dict(facts)), shards.own_pieces(encoder.tensors, rank))
 
 
-def write(folder: Path, content: Content, comm: Communicator) -> None:
+def write(folder: Path, content: Content, comm: Communicator, present: Mapping[str, Any]) -> None:
     """Fill a new folder; the manifest comes last. Every rank must call.
 
-    Each rank names and hashes its own files, since a listing can lag behind other hosts.
+    `present` has the fingerprints of the files that are there already. Each rank names and hashes
+    its own files, since a listing can lag behind other hosts.
     """
-    own, problem = {}, None
-    try:
+
+    def write_own() -> dict[str, Any]:
         folder.mkdir(exist_ok=True)
         names = shards.write(folder, content.pieces, comm.rank)
         if comm.rank == 0:
             _write_json(folder / STATE, content.tree)
             names.append(STATE)
         sync_folder(folder)
-        own = {name: _fingerprint(folder / name) for name in names}
-    except OSError as error:
-        problem = str(error)
-    parts, problems = zip(*comm.exchange("writing a checkpoint", (own, problem)), strict=True)
-    if any(problems):
-        raise raised_on_all_ranks(OSError(next(filter(None, problems))))
+        return {name: fingerprint(folder / name) for name in names}
+
+    parts = [present, *on_each_rank(comm, write_own)]
     if comm.rank == 0:
         files = dict(sorted(pair for part in parts for pair in part.items()))
         for name, found in files.items():
@@ -72,6 +74,20 @@ def write(folder: Path, content: Content, comm: Communicator) -> None:
         manifest = {"format": FORMAT, **content.facts, "files": files}
         _write_json(folder / MANIFEST, manifest | {"checksum": _checksum(manifest)})
         sync_folder(folder)
+
+
+def on_each_rank(comm: Communicator, work: Callable[[], T]) -> list[T]:
+    """What `work` returns on each. If a file fails on one, all raise."""
+    own: Any = None
+    problem = None
+    try:
+        own = work()
+    except OSError as error:
+        problem = str(error)
+    parts, problems = zip(*comm.exchange("writing a checkpoint", (own, problem)), strict=True)
+    if any(problems):
+        raise raised_on_all_ranks(OSError(next(filter(None, problems))))
+    return list(parts)
 
 
 def is_visible(path: Path, size: int = 0, *, waits: bool = True) -> bool:
@@ -106,7 +122,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def verify(folder: Path, manifest: Mapping[str, Any], comm: Communicator) -> None:
     """Raise `Damaged` unless every file is as the manifest says. Every rank must call."""
-    found = _fingerprints(folder, list(manifest["files"]), comm)
+    found = fingerprints(folder, list(manifest["files"]), comm)
     for name, expected in manifest["files"].items():
         if (actual := found[name]) is None:
             raise Damaged(f"{name} is missing")
@@ -137,7 +153,7 @@ def load(
         decoder.home = homes.get(name)
         state[name] = decoder.decode(node, like[name])
     paths = [folder / name for name in manifest["files"] if name.endswith(".safetensors")]
-    shards.read(paths, decoder.tensors)
+    shards.read(paths, {name: shards.Piece.of(each) for name, each in decoder.tensors.items()})
     return state
 
 
@@ -151,15 +167,15 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _fingerprints(
+def fingerprints(
     folder: Path, names: Sequence[str], comm: Communicator
 ) -> dict[str, dict[str, Any] | None]:
-    own = {name: _fingerprint(folder / name) for name in names[comm.rank :: comm.size]}
+    own = {name: fingerprint(folder / name) for name in names[comm.rank :: comm.size]}
     found = {k: v for part in comm.exchange("checkpoint checksums", own) for k, v in part.items()}
     return {name: found[name] for name in names}
 
 
-def _fingerprint(path: Path) -> dict[str, Any] | None:
+def fingerprint(path: Path) -> dict[str, Any] | None:
     try:
         with path.open("rb") as file:
             return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}

@@ -41,7 +41,7 @@ def answering(
     found = {}
     for name in names:
         folder, is_first = name or numbered(step), True
-        if name in scores:
+        if name and name in scores:
             own = Ranked(name, step, scores[name])
             place = own.place_among(store.whole_ranking(name, Communicator()))
             if place >= own.score.keep:

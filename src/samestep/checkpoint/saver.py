@@ -10,9 +10,12 @@ import torch
 
 from samestep.checkpoint import files, ranking
 from samestep.checkpoint.best import Score
+from samestep.checkpoint.frozen import Frozen
 from samestep.checkpoint.host_memory import spare_bytes
+from samestep.checkpoint.linking import Linker
+from samestep.checkpoint.mending import replace_damaged
 from samestep.checkpoint.staging import Staging, bytes_for
-from samestep.checkpoint.store import CheckpointStore
+from samestep.checkpoint.store import Checkpoint, CheckpointStore
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError
 
@@ -29,15 +32,21 @@ class Saver:
         self._apart = comm.apart()
         self._keep = keep
         self._staging = Staging()
+        self._frozen = Frozen()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self.require_lock: Callable[[], None] = lambda: None
 
+    def follow(self, checkpoint: Checkpoint) -> None:
+        """Share the frozen weights of the checkpoint that the run has loaded."""
+        self._frozen.follow(checkpoint)
+
     def expect(self, content: files.Content) -> None:
         """Get ready for checkpoints of this size."""
-        size = bytes_for(content.pieces)
-        if self._thread is None and size <= _SHARE_OF_MEMORY * spare_bytes():
-            self._staging.prepare(size)
+        if self._thread is None:
+            size = bytes_for(self._frozen.expect(content))
+            if size <= _SHARE_OF_MEMORY * spare_bytes():
+                self._staging.prepare(size)
 
     def close(self) -> None:
         try:
@@ -64,15 +73,16 @@ class Saver:
             self._prune(facts["step"], scores, self._comm)
             return
         content = files.Content.of(state, facts, self._comm.rank, home)
+        content, linker = self._frozen.divide(content, self._comm)
         own = socket.gethostname(), bytes_for(content.pieces), spare_bytes()
         hosts = self._comm.exchange(f"saving {names[-1]}", own)
         if waits or not _has_room(hosts):
-            self._write(folders, content, scores, self._comm)
+            self._write(folders, content, linker, scores, self._comm)
             return
         copy = content._replace(pieces=self._staging.copied(content.pieces))
-        write = partial(self._write, folders, copy, scores, self._apart)
+        write = partial(self._write, folders, copy, linker, scores, self._apart)
         self._thread = threading.Thread(
-            target=self._write_apart, args=(write,), name="samestep-save", daemon=True
+            target=self._write_apart, args=(write, copy), name="samestep-save", daemon=True
         )
         self._thread.start()
 
@@ -95,11 +105,18 @@ class Saver:
         self,
         folders: Mapping[str, Mapping[str, Any]],
         content: files.Content,
+        linker: Linker,
         scores: Mapping[str, Score],
         comm: Communicator,
     ) -> None:
         contents = {n: content._replace(facts={**content.facts, **f}) for n, f in folders.items()}
-        self._store.save(contents, comm)
+        writers = {n: partial(linker.fill, content=c, comm=comm) for n, c in contents.items()}
+        self._store.save(writers, comm)
+        folder = self._store.folder / list(folders)[-1]
+        self._frozen.note_written(folder, linker)
+        if comm.rank == 0:
+            for name, file in linker.doubted.items():
+                replace_damaged(self._store, name, file, folder / name)
         self._prune(content.facts["step"], scores, comm)
 
     def _prune(self, step: int, scores: Mapping[str, Score], comm: Communicator) -> None:
@@ -111,13 +128,13 @@ class Saver:
 
         comm.from_main("pruning checkpoints", prune)
 
-    def _write_apart(self, write: Callable[[], None]) -> None:
+    def _write_apart(self, write: Callable[[], None], content: files.Content) -> None:
         try:
             with self._apart.together():
                 write()
         except BaseException as error:
             self._failure = error
-        self._staging.release()
+        self._staging.release(bytes_for(self._frozen.unlinked(content.pieces)))
 
 
 def _has_room(ranks: Sequence[tuple[str, int, float]]) -> bool:

@@ -5,6 +5,7 @@ torch's own writer holds two more copies of all that it writes, and its reader k
 
 import json
 import os
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from samestep.checkpoint import digests
 from samestep.checkpoint.compat import shard_offsets
 from samestep.distributed.tensors import is_sharded, local, ranks_of
 
 _PLACES = "DCP_SHARDING_INFO"
+_LABELS = {"DCP_VERSION": "1.0", "format": "pt"}
 # The other types of one byte are stored as plain bytes.
 _KNOWN_BYTES = (torch.bool, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 _LEAST_FILE_BYTES = 4 << 20
@@ -29,10 +32,21 @@ class Piece(NamedTuple):
     values: Tensor
     offsets: list[int]
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Piece":
+        return cls(local(tensor), _offsets(tensor))
+
+    @property
+    def region(self) -> list[slice]:
+        return [slice(at, at + n) for at, n in zip(self.offsets, self.values.shape, strict=False)]
+
+    def digest(self) -> bytes:
+        return digests.of_tensor(self.values) + repr(self.offsets).encode()
+
 
 def own_pieces(tensors: Mapping[str, Tensor], rank: int) -> dict[str, Piece]:
     """Those that this rank is to write."""
-    return {n: Piece(local(t), _offsets(t)) for n, t in tensors.items() if _is_writer(t, rank)}
+    return {n: Piece.of(t) for n, t in tensors.items() if _is_writer(t, rank)}
 
 
 def write(folder: Path, pieces: Mapping[str, Piece], rank: int) -> list[str]:
@@ -40,18 +54,28 @@ def write(folder: Path, pieces: Mapping[str, Piece], rank: int) -> list[str]:
     groups, names = list(_groups({name: piece.values for name, piece in pieces.items()})), []
     for number, group in enumerate(groups, 1):
         names.append(f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(groups):05d}.safetensors")
-        _write_file(folder / names[-1], {name: pieces[name] for name in group}, group)
+        _write_file(folder / names[-1], {name: pieces[name] for name in group}, group, _LABELS)
     return names
 
 
-def read(paths: Iterable[Path], tensors: Mapping[str, Tensor]) -> None:
-    """Fill `tensors`. The files are mapped, so a rank reads only what its own shards hold."""
+def write_frozen(folder: Path, pieces: Mapping[str, Piece]) -> dict[Path, list[str]]:
+    """Returns each file's tensors. The same pieces give the same bytes, which mending needs."""
+    written = {}
+    for group in _groups({name: pieces[name].values for name in sorted(pieces)}):
+        written[path := folder / uuid.uuid4().hex] = list(group)
+        # safetensors writes several labels in a random order.
+        _write_file(path, {name: pieces[name] for name in group}, group, {})
+    return written
+
+
+def read(paths: Iterable[Path], pieces: Mapping[str, Piece]) -> None:
+    """Fill `pieces`. The files are mapped, so a rank reads only what its own shards hold."""
     for path in paths:
         with safe_open(path, "pt") as file:
             places = json.loads(file.metadata()[_PLACES])
-            for name in places.keys() & tensors.keys():
-                source, target = _as_stored(file.get_tensor(name)), _as_stored(local(tensors[name]))
-                starts = zip(places[name]["saved_offsets"], _offsets(tensors[name]), strict=False)
+            for name in places.keys() & pieces.keys():
+                source, target = _as_stored(file.get_tensor(name)), _as_stored(pieces[name].values)
+                starts = zip(places[name]["saved_offsets"], pieces[name].offsets, strict=False)
                 for axis, (theirs, ours) in enumerate(starts):
                     start = max(theirs, ours)
                     stop = min(theirs + source.shape[axis], ours + target.shape[axis])
@@ -101,11 +125,13 @@ def _groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, bool]]:
         yield group
 
 
-def _write_file(path: Path, pieces: Mapping[str, Piece], copies: Mapping[str, bool]) -> None:
+def _write_file(
+    path: Path, pieces: Mapping[str, Piece], copies: Mapping[str, bool], labels: Mapping[str, str]
+) -> None:
     stored = {n: _as_stored(_on_host(piece.values, copy=copies[n])) for n, piece in pieces.items()}
     places = {name: {"saved_offsets": piece.offsets} for name, piece in pieces.items()}
     try:
-        save_file(stored, path, {_PLACES: json.dumps(places), "DCP_VERSION": "1.0", "format": "pt"})
+        save_file(stored, path, {_PLACES: json.dumps(places), **labels})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read.

@@ -43,8 +43,11 @@ class Staging:
             start += _aligned(values.nbytes)
         return copies
 
-    def release(self) -> None:
-        if self._memory is not None and hasattr(mmap, "MADV_FREE"):
+    def release(self, next_size: int) -> None:
+        if self._memory is not None and len(self._memory) > 2 * next_size + _CHUNK_BYTES:
+            self._memory = None  # It held frozen weights, which are not copied again.
+            self.prepare(next_size)
+        elif self._memory is not None and hasattr(mmap, "MADV_FREE"):
             self._memory.madvise(mmap.MADV_FREE)
         else:
             self._memory = None

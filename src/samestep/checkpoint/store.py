@@ -1,11 +1,11 @@
 """A run's `checkpoints` folder. A checkpoint appears in it whole, by a rename, or not at all."""
 
+import functools
 import re
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial as bound
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,10 @@ class Checkpoint(NamedTuple):
     manifest: dict[str, Any]
 
 
+Mend = Callable[[Checkpoint], bool]
+"""Tries to restore a damaged checkpoint's files, and tells whether it has."""
+
+
 def numbered(step: int) -> str:
     return f"step-{step:08d}"
 
@@ -48,7 +52,9 @@ def check_name(name: Any) -> None:
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether samestep seems to have written this folder, whole or not."""
-    has_shards = any(folder.glob("shard-*-model-*.safetensors"))
+    has_shards = any(
+        any(folder.glob(f"{start}*.safetensors")) for start in ("shard-*-model-", files.FROZEN)
+    )
     return (folder / files.MANIFEST).exists() + (folder / files.STATE).exists() + has_shards >= 2
 
 
@@ -90,27 +96,34 @@ class CheckpointStore:
         ranked = [each.folder for each in self.ranking(name)]
         return ranked or [name] * is_checkpoint(self.locate(name))
 
-    def newest(self) -> Checkpoint | None:
+    def newest(self, mend: Mend | None = None) -> Checkpoint | None:
         """The newest checkpoint that is whole. Every rank must call."""
         names = self._comm.from_main("finding checkpoints", self.names)
         fix = (
             "No whole checkpoint is left. Restore one from a backup, or use another directory to "
             "start again."
         )
-        return self.first_whole(list(map(self.locate, names)), fix) if names else None
+        return self.first_whole(list(map(self.locate, names)), fix, mend) if names else None
 
-    def first_whole(self, folders: Sequence[Path], fix: str) -> Checkpoint:
+    def first_whole(
+        self, folders: Sequence[Path], fix: str, mend: Mend | None = None
+    ) -> Checkpoint:
         """Every rank must call."""
         problems = []
         for folder in folders:
             try:
-                checkpoint = self._open(folder, self._comm)
+                checkpoint = self._open(folder, self._comm, mend)
             except Damaged as damage:
                 problems.append(f"{folder} is damaged: {damage}.")
                 continue
             if problems and self._comm.rank == 0:
                 warn(f"{' '.join(problems)} It is kept, and {folder.name} is used instead.")
             return checkpoint
+        if any(f": {files.FROZEN}" in problem for problem in problems):
+            fix += (
+                f" Checkpoints share the files named {files.FROZEN}*. A run restores one as it "
+                "resumes, if the script's own frozen weights are the same."
+            )
         raise CheckpointError(f"{' '.join(problems)} {fix}")
 
     def ranking(self, name: str) -> list[Ranked]:
@@ -136,18 +149,19 @@ class CheckpointStore:
                     warn(f"{folder} is damaged: {damage}. It is kept, but is no longer ranked.")
         return whole
 
-    def save(self, contents: Mapping[str, files.Content], comm: Communicator) -> None:
-        """One step's checkpoints, by their folders' names. Every rank must call."""
+    def save(self, writers: Mapping[str, Callable[[Path], None]], comm: Communicator) -> None:
+        """One step's checkpoints, each with what fills its folder. Every rank must call."""
         # No name is used twice, so no host can remember an earlier folder under it.
-        unique = comm.exchange(f"writing {list(contents)}", uuid.uuid4().hex)[0]
-        partials = {name: self._hidden(f"{name}-{unique}", _PARTIAL) for name in contents}
+        unique = comm.exchange(f"writing {list(writers)}", uuid.uuid4().hex)[0]
+        partials = {name: self._hidden(f"{name}-{unique}", _PARTIAL) for name in writers}
         try:
-            for name, content in contents.items():
+            for name, write in writers.items():
                 self.folder.mkdir(exist_ok=True)
-                files.write(partials[name], content, comm)
+                write(partials[name])
             # All are written first, since a resume from one would never write the others.
             for name, partial in partials.items():
-                comm.from_main(f"publishing {name}", bound(self._publish, partial, name))
+                publish = functools.partial(self._publish, partial, name)
+                comm.from_main(f"publishing {name}", publish)
         except OSError as error:
             for partial in partials.values():
                 shutil.rmtree(partial, ignore_errors=True)
@@ -197,8 +211,10 @@ class CheckpointStore:
             match, step = _WRITTEN.fullmatch(partial.name), self._step_if_ours(partial.name)
             if match and step and step in map(self._step_if_ours, self.names()[:1]):
                 self._publish(partial, match[1])  # Another of its step was published already.
-            else:
+            elif partial.is_dir():
                 shutil.rmtree(partial, ignore_errors=True)
+            else:
+                partial.unlink()
         for name in {name_in(each) or "step" for each in self._unsorted()} - {"step"}:
             if ranking := self.ranking(name):
                 keep = max(ranking, key=lambda ranked: ranked.step).score.keep
@@ -206,18 +222,27 @@ class CheckpointStore:
                     self.whole_ranking(name, Communicator())
                 self.prune_ranking(name, keep)
 
-    def _open(self, folder: Path, comm: Communicator) -> Checkpoint:
+    def scratch(self) -> Path:
+        """A name that is not in use, and that `tidy` clears away."""
+        return self._hidden(uuid.uuid4().hex, _PARTIAL)
+
+    def _open(self, folder: Path, comm: Communicator, mend: Mend | None = None) -> Checkpoint:
+        checkpoint = None
         try:
-            checkpoint = open_checkpoint(folder, comm)
+            checkpoint = Checkpoint(folder, files.read_manifest(folder))
+            files.verify(*checkpoint, comm)
         except Damaged:
+            if checkpoint and mend and mend(checkpoint):
+                return self._open(folder, comm)
             self._damaged.add(folder.name)
             raise
+        self._damaged.discard(folder.name)
         self._whole.add(folder.name)
         return checkpoint
 
     def _delete(self, folder: Path) -> None:
         """Renamed first, so that half of it is never taken for a checkpoint."""
-        doomed = folder.rename(self._hidden(uuid.uuid4().hex, _PARTIAL))
+        doomed = folder.rename(self.scratch())
         shutil.rmtree(doomed, ignore_errors=True)
 
     def _publish(self, partial: Path, name: str) -> None:
@@ -254,15 +279,9 @@ class CheckpointStore:
         if match := _NUMBERED.fullmatch(name):
             return int(match[1]), True, name
         step = self._step_if_ours(name)
-        if step is None and name_in(name):  # So that a resume says that it is passed over.
-            step = int(name.rpartition("-")[2])
+        if step is None and name_in(name) and not self.locate(name).is_symlink():
+            step = int(name.rpartition("-")[2])  # So that a resume says that it is passed over.
         return step or 0, False, name
 
     def _hidden(self, name: str, suffix: str) -> Path:
         return self.folder / f".{name}{suffix}"
-
-
-def open_checkpoint(folder: Path, comm: Communicator) -> Checkpoint:
-    manifest = files.read_manifest(folder)
-    files.verify(folder, manifest, comm)
-    return Checkpoint(folder, manifest)
