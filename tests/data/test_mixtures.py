@@ -203,7 +203,7 @@ def test_a_later_stage_changes_no_earlier_step(budget, sources):
     assert not plan_changes(saved, spec_of(new), 5, "")
     [line] = plan_changes(saved, spec_of(new), 6, "")
     assert line.startswith("mix was")
-    assert line.endswith("differs at step 6")
+    assert "differs at step 6" in line
 
 
 def test_the_orders_are_pinned():

@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import samestep as ss
 from samestep.data.streams import compat
-from samestep.data.streams.stateful_functions import may_remember
 from samestep.data.streams.tables import TableRows
 from samestep.errors import CheckpointError, InputError
 from tests.streams import support
@@ -282,36 +281,6 @@ def test_streams_of_datasets(change, ranks, tmp_path):
     with pytest.warns() if change == "shuffled" else no_warning():
         found |= steps_of(make, run=run, **plan)
     assert found == whole
-
-
-def without_duplicates(folder):
-    firsts = {}
-    data = support.from_hub_library(folder)
-    return data.filter(lambda each: firsts.setdefault(each["id"] % 200, each["id"]) == each["id"])
-
-
-def test_a_filter_that_remembers_sees_every_record_on_any_layout(ranks, tmp_path):
-    pytest.importorskip("datasets")
-    support.write_shards(tmp_path)
-    make, run = partial(without_duplicates, tmp_path), {"directory": tmp_path / "run"}
-    plan = {"batch_size": 25, "steps": 12, "shuffle_buffer": 30}
-    whole = steps_of(make, **plan)
-    assert sorted(chain(*list(whole.values())[:8])) == list(range(200))
-    found = ranks(2, steps_of, make, stop=7, run=run, **plan)[1]
-    assert found | steps_of(make, run=run, **plan) == whole
-
-
-def test_what_a_function_names_decides_whether_it_may_remember():
-    seen, table, least = set(), {"a": 1}, 3
-    for function, as_filter, as_map in [
-        (lambda each: len(each) > least and torch.tensor(each).any(), False, False),
-        (lambda each: [table[word] for word in each], True, False),
-        (lambda each: each in seen or seen.add(each), True, True),
-        (partial(lambda each, known: known.add(each), known=seen), True, True),
-        (seen.add, True, True),
-    ]:
-        assert may_remember(function, is_filter=True) == as_filter
-        assert may_remember(function, is_filter=False) == as_map
 
 
 def test_tables_give_the_records_that_datasets_does(tmp_path):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from torch.utils.data import IterableDataset, WeightedRandomSampler
+from torch.utils.data import WeightedRandomSampler
 from transformers import (
     Seq2SeqTrainingArguments,
     Trainer,
@@ -64,11 +64,6 @@ class EndsEpoch(TrainerCallback):
         control.should_epoch_stop = True
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(records(DATA))
-
-
 @pytest.mark.parametrize(
     ("args", "keywords", "message"),
     [
@@ -98,12 +93,6 @@ class Stream(IterableDataset):
 def test_refusals(tmp_path, args, keywords, message):
     with pytest.raises(InputError, match=message):
         tagging_trainer(tmp_path, DATA, args, **keywords).train()
-
-
-def test_an_iterable_dataset_is_refused_in_an_evaluation(tmp_path):
-    trainer = tagging_trainer(tmp_path, DATA, {"max_steps": 2})
-    with pytest.raises(InputError, match="Iterable datasets"):
-        trainer.evaluate(Stream())
 
 
 @pytest.mark.parametrize(

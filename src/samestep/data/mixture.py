@@ -43,6 +43,11 @@ class Sources:
         indices: Integers = self._firsts[sources] + places
         return indices
 
+    def totals(self, values: Integers) -> Integers:
+        """For each source, of a number for each sample."""
+        totals: Integers = np.add.reduceat(values, self._firsts[:-1], dtype=np.int64)
+        return totals
+
     def holding(self, indices: Integers) -> Integers:
         return np.searchsorted(self._firsts, indices, "right") - 1
 
@@ -56,12 +61,15 @@ class Given(NamedTuple):
 
 
 class _Mixed:
-    """Every step is full. An epoch is only a label: as many steps as would hold all the data."""
+    """Every step is full. An epoch is only a label: as many steps as would hold step 1's sources.
 
-    def __init__(self, sources: Sources, ramp: Ramp, held: int) -> None:
+    So a source that joins later changes no earlier step's epoch.
+    """
+
+    def __init__(self, sources: Sources, mix: Staged[Shares], ramp: Ramp, held: Integers) -> None:
         self._sources = sources
         self._ramp = ramp
-        self._epochs = Epochs(ramp, held, drops=False)
+        self._epochs = Epochs(ramp, int(held[np.array(mix.at(1)) > 0].sum()), drops=False)
 
     def steps_before(self, epoch: int) -> int:
         return self._epochs.steps_before(epoch)
@@ -75,7 +83,7 @@ class SampleMixture(_Mixed):
     """Shares of samples: any step in constant time and memory."""
 
     def __init__(self, sources: Sources, mix: Staged[Shares], ramp: Ramp) -> None:
-        super().__init__(sources, ramp, int(sources.sizes.sum()))
+        super().__init__(sources, mix, ramp, sources.sizes)
         self._mixer = SampleMixer(mix, ramp)
         self._first, self._ahead = 0, np.empty(0, np.int64)
 
@@ -125,7 +133,7 @@ class TokenMixture(_Mixed):
     def __init__(
         self, sources: Sources, mix: Staged[Shares], ramp: Ramp, lengths: Integers
     ) -> None:
-        super().__init__(sources, ramp, int(lengths.sum()))
+        super().__init__(sources, mix, ramp, sources.totals(lengths))
         self._mix = mix
         self._lengths = lengths
         nothing = np.zeros_like(sources.sizes)

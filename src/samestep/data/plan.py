@@ -15,6 +15,12 @@ from samestep.data.arranged import ArrangedSchedule, Arrangement
 from samestep.data.mixer import WHOLE, read_mix
 from samestep.data.mixture import SampleMixture, Sources, TokenMixture
 from samestep.data.order import Order
+from samestep.data.plan_arguments import (
+    read_sizes,
+    refuse_beside_mix,
+    refuse_beside_stream,
+    require_one,
+)
 from samestep.data.ramp import Ramp
 from samestep.data.schedule import SampleSchedule, TokenSchedule
 from samestep.data.seen import Schedule, Seen
@@ -180,7 +186,7 @@ class PlanSpec:
         mix: Any,
         norm_group: int | None,
     ) -> None:
-        self.sizes = _read_sizes(size, is_mixed=mix is not None)
+        self.sizes = read_sizes(size, is_mixed=mix is not None)
         """0 for a stream."""
         self.size = sum(self.sizes)
         self.is_streamed = not all(self.sizes)
@@ -188,7 +194,7 @@ class PlanSpec:
         self.measure = lengths if self.is_streamed else None
         """Gives the length of a record."""
         if self.is_streamed:
-            _refuse_beside_stream(epochs, steps, sampling_weights, lengths)
+            refuse_beside_stream(epochs, steps, sampling_weights, lengths)
             lengths = None
         if self.shuffle_buffer and not (self.is_streamed and shuffle):
             raise InputError(
@@ -197,9 +203,9 @@ class PlanSpec:
             )
         self.mix = None if mix is None else read_mix(mix, len(self.sizes))
         if mix is not None:
-            _refuse_beside_mix(epochs, steps, sampling_weights)
-        _require_one(batch_size=batch_size, batch_tokens=batch_tokens)
-        _require_one(epochs=epochs, steps=steps)
+            refuse_beside_mix(epochs, steps, sampling_weights)
+        require_one(batch_size=batch_size, batch_tokens=batch_tokens)
+        require_one(epochs=epochs, steps=steps)
         arguments.one_of("tail", tail, ("flush", "carry", "drop"))
         if shuffle not in (True, False):
             raise InputError(f"`shuffle` is {shuffle!r}. Pass True or False.")
@@ -242,6 +248,11 @@ class PlanSpec:
         if self.lengths is not None and isinstance(self.schedule, StreamSchedule):
             return self.schedule.lengths_of(indices)
         return None if self.lengths is None else self.lengths[indices]
+
+    def sources_used(self, number: int) -> list[int]:
+        """Those that have a share in any of steps 1 to `number`."""
+        stages = self.mix.values[: self.mix.stage(number) + 1] if self.mix else [(WHOLE,)]
+        return [nth for nth, shares in enumerate(zip(*stages, strict=True)) if any(shares)]
 
     def dropping(self, ramp: Ramp, number: int) -> Any:
         """What the later stages of a ramp decide about steps 1 to `number`, through the tail."""
@@ -354,14 +365,18 @@ class StepSamples:
         )
 
 
-def membership(plan: PlanSpec) -> dict[str, Any]:
-    """All that decides a step's samples and groups, but for the plan's length. JSON-ready."""
-    ramp = _stored(plan.ramp.as_dict())
+def membership(plan: PlanSpec, sources: int | None = None) -> dict[str, Any]:
+    """All that decides a step's samples and groups, but for the plan's length. JSON-ready.
+
+    With `sources`, a mixture's later ones are left out.
+    """
+    ramp, sizes = _stored(plan.ramp.as_dict()), plan.sizes[:sources]
+    lengths = plan.lengths if plan.batch_tokens and not plan.is_streamed else None
     stored = {
         "size": plan.size or None,
         "batch_size": ramp if plan.batch_size else None,
         "batch_tokens": ramp if plan.batch_tokens else None,
-        "lengths": digest(plan.lengths if plan.batch_tokens and not plan.is_streamed else None),
+        "lengths": digest(lengths if lengths is None else lengths[: sum(sizes)]),
         "tail": plan.tail,
         "shuffle": plan.order,
         "seed": plan.seed,
@@ -374,10 +389,12 @@ def membership(plan: PlanSpec) -> dict[str, Any]:
         stored["shuffle_buffer"] = plan.shuffle_buffer
     if plan.mix is not None:
         stages = plan.mix.as_dict().items()
-        stored["size"] = _of_sources([size or None for size in plan.sizes])
+        stored["size"] = _of_sources([size or None for size in sizes])
         stored["mix"] = _stored(
-            {n: _of_sources([share / WHOLE for share in each]) for n, each in stages}
+            {n: _of_sources([share / WHOLE for share in each[:sources]]) for n, each in stages}
         )
+        if lengths is not None and len(sizes) <= _SOURCES_SPELLED_OUT:
+            stored["lengths"] = list(map(digest, np.split(lengths, np.cumsum(sizes))[:-1]))
     return stored
 
 
@@ -397,64 +414,3 @@ def digest(array: NDArray[Any] | None) -> str | None:
         return None
     little_endian = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
     return hashlib.sha256(little_endian.data).hexdigest()[:16]
-
-
-def _read_sizes(size: Any, *, is_mixed: bool) -> list[int]:
-    is_list = isinstance(size, list | tuple) or getattr(size, "ndim", 0) == 1
-    if is_list and not is_mixed:
-        raise InputError(
-            f"`size` must be a whole number, but is {size!r:.60}. For several sources, also pass "
-            "their weights as `mix`; to join them as they are, pass the sum."
-        )
-    if is_mixed and not (is_list and len(size)):
-        raise InputError(
-            f"`mix` needs the size of each source, but `size` is {size!r:.60}. Pass a list, as in "
-            "`Plan([len(a), len(b)], mix=[0.7, 0.3], ...)`."
-        )
-    named = {f"size[{n}]": each for n, each in enumerate(size)} if is_list else {"size": size}
-    for name, value in named.items():
-        if value is not None and whole_number(name, value, least=None) < 1:
-            raise InputError(
-                f"`{name}` is {value}, so the dataset is empty and there is nothing to train on. "
-                "Pass `len(dataset)` of a dataset with at least one sample."
-            )
-    return [optional_whole_number(name, value) or 0 for name, value in named.items()]
-
-
-def _refuse_beside_stream(epochs: Any, steps: Any, sampling_weights: Any, lengths: Any) -> None:
-    if epochs is not None or steps is None:
-        raise InputError(
-            "A stream's size is not known, so `epochs` cannot say how long the run is. Give its "
-            "length with `steps` alone."
-        )
-    if sampling_weights is not None:
-        raise InputError(
-            "`sampling_weights` draws samples by index, which a stream does not have. Remove it; "
-            "`mix` weighs whole streams."
-        )
-    if lengths is not None and not callable(lengths):
-        raise InputError(
-            f"With a stream, `lengths` is a function of a record, but it is {lengths!r:.60}. Pass "
-            'one such as `lambda record: len(record["input_ids"])`.'
-        )
-
-
-def _refuse_beside_mix(epochs: Any, steps: Any, sampling_weights: Any) -> None:
-    if epochs is not None or steps is None:
-        raise InputError(
-            "The sources of a `mix` make passes at rates of their own, so `epochs` cannot say how "
-            "long the run is. Give its length with `steps` alone."
-        )
-    if sampling_weights is not None:
-        raise InputError(
-            "`mix` and `sampling_weights` both say how often a sample is taken. Remove one of the "
-            "two."
-        )
-
-
-def _require_one(**pair: Any) -> None:
-    given = [value for value in pair.values() if value is not None]
-    if len(given) != 1:
-        first, second = pair
-        problem = "Both were given" if given else "Neither was given"
-        raise InputError(f"A plan takes exactly one of `{first}` and `{second}`. {problem}.")

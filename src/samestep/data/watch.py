@@ -83,10 +83,10 @@ class _Settings:
         self.record.start()
 
     def _named(self) -> Iterator[Any]:
-        for space, unused, is_users in self._spaces:
+        for space, unused, is_own in self._spaces:
             for name in (unused & self._names) | (unused & _CALLED):
                 unused.remove(name)
-                record = self.record if is_users else self.in_libraries
+                record = self.record if is_own else self.in_libraries
                 record.entries[id(space), name] = (space, name)
                 yield space[name]
 
@@ -101,7 +101,7 @@ class _Settings:
         if issubclass(kind, type):
             self._add_classes(value, set())
         elif issubclass(kind, ModuleType):
-            if _is_users(value):
+            if is_users(value):
                 self._spaces.append((vars(value), set(vars(value)), True))
             else:
                 self._add_library(vars(value))
@@ -142,8 +142,8 @@ class _Settings:
         for base in kind.__mro__:
             if base not in self._classes and base.__module__ != "builtins":
                 self._classes.add(base)
-                is_users = _is_users(sys.modules.get(base.__module__))
-                self._spaces.append((vars(base), vars(base).keys() - skipped, is_users))
+                module = sys.modules.get(base.__module__)
+                self._spaces.append((vars(base), vars(base).keys() - skipped, is_users(module)))
 
     def _add_library(self, space: dict[str, Any]) -> None:
         """Following all that a library's globals lead to would reach the whole heap."""
@@ -158,7 +158,7 @@ class _Settings:
         space, cells = function.__globals__, function.__closure__ or ()
         self.record.entries.update({(id(space), name): (space, name) for name in global_names})
         self.record.holders += cells
-        if _is_library(function.__code__.co_filename):
+        if is_library(function.__code__.co_filename):
             self._add_library(space)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         return [*map(space.get, global_names), *gc.get_referents(*cells), *defaults]
@@ -168,7 +168,7 @@ class _Settings:
 def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     """The attributes that the code may read, and the globals that it does if it is the user's."""
     names = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
-    instructions = () if _is_library(code.co_filename) else dis.get_instructions(code)
+    instructions = () if is_library(code.co_filename) else dis.get_instructions(code)
     global_names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -177,9 +177,9 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     return names, global_names
 
 
-def _is_library(path: str) -> bool:
+def is_library(path: str) -> bool:
     return any(part in path for part in _LIBRARIES)
 
 
-def _is_users(module: ModuleType | None) -> bool:
-    return not _is_library(getattr(module, "__file__", None) or "")
+def is_users(module: ModuleType | None) -> bool:
+    return not is_library(getattr(module, "__file__", None) or "")

@@ -8,7 +8,7 @@ from samestep.arguments import Integers
 from samestep.data.evaluated import EvaluatedGroup
 from samestep.data.step_input import MicroBatch
 from samestep.data.streams.evaluated import EvaluatedStream
-from samestep.data.streams.stream import as_stream, is_stream
+from samestep.data.streams.stream import is_or_holds_streams
 from samestep.distributed.communicator import Communicator
 from samestep.engine.norm.layers import layers_of
 from samestep.errors import InputError
@@ -23,15 +23,14 @@ def evaluated(
     dataset: Any, lengths: Any, fn: Any, modules: Modules, comm: Communicator
 ) -> Iterator[tuple[Any, Any, EvaluatedStream | None]]:
     """A dataset that can be read by index, its lengths, and the stream if more is to come."""
-    if not is_stream(dataset):
+    if not is_or_holds_streams(dataset):
         yield dataset, lengths, None
         return
     if lengths is not None and not callable(lengths):
         raise InputError("With a stream, `lengths` is a function of a record, such as `len`.")
-    with preserved(), closing(EvaluatedStream(as_stream(dataset), lengths, comm.job)) as stream:
+    with preserved(), closing(EvaluatedStream(dataset, lengths, comm.job)) as stream:
         if isinstance(fn, Joint) or any(each.running_mean is None for each in layers_of(modules)):
             stream.hold_all()  # Their groups are fixed first.
-            stream.require_same()
             yield stream.held, stream.lengths, None
         else:
             yield stream.held, stream.lengths, stream

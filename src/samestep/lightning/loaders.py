@@ -75,7 +75,7 @@ class LoaderSource(Source):
     def __init__(self, loader: Any, stage: str) -> None:
         _require_plain(loader, stage)
         super().__init__(loader.dataset, loader.collate_fn)
-        self.is_streamed = stage == "training" and is_stream(loader.dataset)
+        self.is_streamed = is_stream(loader.dataset)
         self.size = 0 if self.is_streamed else dataset_size(loader.dataset)
         self._given = loader.dataset
         self._start_worker = loader.worker_init_fn

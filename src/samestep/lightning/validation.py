@@ -106,13 +106,15 @@ class Evaluations:
                 compat.replace(trainer, name, 1.0, undo)
             stock()
 
+    @property
+    def most_samples(self) -> int | None:
+        """As many as `limit` steps hold, if it is a whole number."""
+        return self._limit * self._options.step_samples if isinstance(self._limit, int) else None
+
     def limited(self, batches: list[list[int]]) -> list[list[int]]:
-        """Only the first samples: a fraction of all, or as many as `limit` steps hold."""
-        indices, limit = sorted({index for batch in batches for index in batch}), self._limit
-        if isinstance(limit, int):
-            wanted = limit * self._options.step_samples
-        else:
-            wanted = max(1, int(round(limit * len(indices), 6)))
+        """Only the first samples: a fraction of all, or `most_samples`."""
+        indices = sorted({index for batch in batches for index in batch})
+        wanted = self.most_samples or max(1, int(round(self._limit * len(indices), 6)))
         kept = set(indices[:wanted])
         return [own for batch in batches if (own := [index for index in batch if index in kept])]
 

@@ -11,6 +11,7 @@ from samestep.data.source import Request, evaluation_request, seed_evaluation
 from samestep.devices.accelerator import has_streams
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.integrations.plans import is_shuffled
+from samestep.integrations.streams import held_loader
 from samestep.lightning.loaders import (
     LoaderSource,
     StandIn,
@@ -34,8 +35,12 @@ class EvaluationLoader(StandIn):
     """This rank's part of a loader's batches, with no padding."""
 
     def __init__(self, loader: Any, evaluations: "Evaluations") -> None:
-        super().__init__(loader)
         source, comm = LoaderSource(loader, "evaluation"), evaluations.comm
+        if source.is_streamed:
+            most = evaluations.most_samples
+            loader = held_loader(loader, loader.dataset, loader.batch_size, comm, most)
+            source.dataset, source.size = loader.dataset, len(loader.dataset)
+        super().__init__(loader)
         batches = evaluations.limited(_all_batches(loader, source.size, evaluations))
         groups = evaluations.grouped(batches)
         if not groups and evaluations.takes_one_at_a_time(source, Workers.of(loader)):

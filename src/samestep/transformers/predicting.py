@@ -15,12 +15,15 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from samestep.data.batches import map_leaves, to_device
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source, evaluation_request
+from samestep.data.streams.stream import is_stream
+from samestep.distributed.communicator import Communicator
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.layout import Limits, make_layout
 from samestep.engine.packing import evaluates_alone
 from samestep.errors import InputError
 from samestep.integrations.plans import is_shuffled
 from samestep.integrations.shards import require_data_parallel
+from samestep.integrations.streams import held_loader
 from samestep.losses.terms import Joint, Sum, Term
 from samestep.losses.totals import on_host
 from samestep.modules.wrappers import Modules
@@ -80,6 +83,8 @@ def evaluation_loop(
         return objective.predict(model, batch, loss_only, ignore_keys)[0]
 
     with comm.together():
+        if is_stream(loader.dataset):
+            loader = _held(loader, comm)
         batching, size = batching_of(loader), len(loader.dataset)
         if is_shuffled(batching, size) is None:
             raise InputError(
@@ -135,6 +140,13 @@ def evaluation_loop(
     metrics |= {f"{prefix}_{name}": value for name, value in reported_in(result).items()}
     named = {n if n.startswith(f"{prefix}_") else f"{prefix}_{n}": v for n, v in metrics.items()}
     return EvalLoopOutput(whole.predictions, whole.label_ids, named, size)
+
+
+def _held(loader: Any, comm: Communicator) -> Any:
+    """Of the stream and the batch size as they were before Accelerate shared them out."""
+    dataset, rows = loader.dataset, loader.batch_size or loader.batch_sampler.batch_size
+    is_wrapped = type(dataset).__name__ == "IterableDatasetShard"
+    return held_loader(loader, dataset.dataset if is_wrapped else dataset, rows, comm)
 
 
 def _takes_several_rows(trainer: Any, samples: Samples) -> bool:

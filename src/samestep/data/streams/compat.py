@@ -35,15 +35,30 @@ def is_its_shards(dataset: Any) -> bool:
     return type(layer).__name__ in _READERS and not getattr(dataset, "_shuffling", None)
 
 
-def functions_in(dataset: Any) -> Iterator[tuple[Any, bool]]:
-    """Those of each `map` and `filter`, with their arguments; and whether it is a filter."""
+def _layers(dataset: Any) -> Iterator[Any]:
     layers = [getattr(dataset, "_ex_iterable", None)]
     while layers:
         if (layer := layers.pop()) is not None:
             layers += [getattr(layer, "ex_iterable", None), *getattr(layer, "ex_iterables", ())]
-            is_filter = hasattr(layer, "mask_function")
-            if function := getattr(layer, "mask_function" if is_filter else "function", None):
-                yield partial(function, **getattr(layer, "fn_kwargs", None) or {}), is_filter
+            yield layer
+
+
+def functions_in(dataset: Any) -> Iterator[tuple[Any, bool]]:
+    """Those of `map`, `filter` and `from_generator`, with arguments; and whether it is a filter."""
+    for layer in _layers(dataset):
+        is_filter = hasattr(layer, "mask_function")
+        if function := getattr(layer, "mask_function" if is_filter else "function", None):
+            yield partial(function, **getattr(layer, "fn_kwargs", None) or {}), is_filter
+        builder = getattr(getattr(layer, "generate_examples_fn", None), "__self__", None)
+        if function := getattr(getattr(builder, "config", None), "generator", None):
+            yield partial(function, **layer.kwargs), False
+
+
+def shards_in(dataset: Any) -> Iterator[Any]:
+    """What its readers are given, which for files includes their paths."""
+    for layer in _layers(dataset):
+        for value in getattr(layer, "kwargs", {}).values():
+            yield from value if isinstance(value, list) else ()
 
 
 def is_plain_table(dataset: Any) -> bool:

@@ -6,15 +6,16 @@ so a position is where the lanes stood before the round, and how much of it has 
 """
 
 import zlib
+from collections.abc import Sequence
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samestep.data.order import permutation
-from samestep.data.streams.lane import Chunk, Lane, Measure, Place, shard_key
-from samestep.data.streams.shards import SAME_EACH_TIME, Ranks, Shards, empty, ranks_differ
-from samestep.errors import InputError, raised_on_all_ranks, warn
+from samestep.data.streams.lane import Chunk, Lane, Measure, Place, Progress
+from samestep.data.streams.shards import Ranks, Shards, empty, ranks_differ
+from samestep.errors import InputError, raised_on_all_ranks, say, warn
 from samestep.rng.generators import preserved
 from samestep.rng.keys import key, keys
 
@@ -32,6 +33,11 @@ class Mark(NamedTuple):
     whole: tuple[int, ...] = ()
     """The records in a pass and their checksum, once one has ended."""
 
+    @property
+    def done(self) -> int:
+        """The records before it, in all passes."""
+        return self.offset + (self.passes and self.passes * self.whole[0])
+
 
 class Cursor:
     """Every rank must make the same calls."""
@@ -42,6 +48,9 @@ class Cursor:
         self.shards = shards
         self._ranks, self._base, self._buffer, self._measure = ranks, base, buffer, measure
         self._width = min(shards.count, _LANES)
+        self._remembers = False
+        """Whether a record may follow all before it. Every rank then reads them all."""
+        self._look_at_memory()
         self._go_to(Mark(places=(Place(),) * self._width))
 
     @property
@@ -69,17 +78,21 @@ class Cursor:
         return taken
 
     def position(self) -> Any:
-        return [self._mark, self._taken, self._checksum] if self._records else None
+        return [self._mark, self._taken, self._checksum, self._remembers] if self._records else None
 
     def restore(self, position: Any) -> bool:
         """Returns whether the round there holds what it did."""
         if position is None:
             self._go_to(Mark(places=(Place(),) * self._width))
             return True
-        (passes, offset, saved, whole), taken, checksum = position
+        (passes, offset, saved, whole), taken, checksum, remembers = position
         places = tuple(Place(*place) for place in saved)
         if len(places) != self._width:
             return False
+        if remembers or self._remembers:
+            self._read_up_to(Mark(passes, offset, places, tuple(whole)))
+            self._taken = taken
+            return bool(self._checksum == checksum)
         stateless = tuple(place._replace(state=None) for place in places)
         for attempt in dict.fromkeys([places, stateless]):
             if attempt is not places and self._ranks.rank == 0:
@@ -94,6 +107,30 @@ class Cursor:
                 return True
         return False
 
+    def _read_up_to(self, mark: Mark) -> None:
+        """It goes on from where it is, so the stream's functions see what they saw before."""
+        if self._mark[:2] > mark[:2]:
+            self.restore(None)
+        progress = Progress(self.shards.name, mark.done)
+        while self._mark[:2] < mark[:2] or not self._records:
+            progress.show(self._mark.done)
+            self._read_round()
+
+    def _look_at_memory(self) -> None:
+        memory, name = self.shards.memory, self.shards.name
+        found = self._ranks.exchange(f"the functions of {name}", memory.kept or memory.changed())
+        self._note_memory(found)
+
+    def _note_memory(self, found: Sequence[str | None]) -> None:
+        """`found` has each rank's answer."""
+        if (variable := next(filter(None, found), None)) and not self._remembers:
+            self._remembers = True
+            if self._ranks.rank == 0 and self.shards.has_shards:
+                say(
+                    f"{self.shards.name} may remember earlier records in `{variable}`, so every "
+                    "rank reads all of it, and a resume reads it again from the run's start"
+                )
+
     def _go_to(self, mark: Mark) -> None:
         self._mark = self._next = mark
         self._records: list[bytes] = []
@@ -103,8 +140,9 @@ class Cursor:
         if self._buffer:
             order = permutation(key(self._base, mark.passes), count, 0, count).tolist()
         self._dealt = [order[lane :: self._width] for lane in range(self._width)]
+        self._key = key(self._base, mark.passes, 1)
         self._lanes = [
-            Lane(self.shards, own, place)
+            Lane(self.shards, own, place, self._key)
             for own, place in zip(self._dealt, mark.places, strict=True)
         ]
 
@@ -121,6 +159,8 @@ class Cursor:
             chunks = self._chunks({lane: each + (n < more) for n, lane in enumerate(live)})
         records = _in_turns([chunks[lane].records for lane in live])
         lengths = _in_turns([chunks[lane].lengths for lane in live])
+        if mark.whole and mark.offset + len(records) > mark.whole[0]:
+            raise self._other_records(f"more than its {mark.whole[0]:,}")
         if window > 1:
             places = np.arange(len(records))
             draws = keys(key(self._base, mark.passes, 0), mark.offset + places)
@@ -134,22 +174,45 @@ class Cursor:
 
     def _chunks(self, counts: dict[int, int]) -> dict[int, Chunk]:
         ranks, name = self._ranks, self.shards.name
-        if self._width == 1:
-            # While one rank read for all, the others would only wait.
-            chunk = self._lanes[0].read(counts[0], self._measure)
-            own = chunk.end[:4], hash(tuple(chunk.lengths))
-            if len(set(ranks.exchange(f"reading {name}", own))) > 1:
-                raise ranks_differ(name, f"after its record {self._next.offset:,}")
-            return {0: chunk}
-        read = {
-            lane: self._lanes[lane].read(count, self._measure)
-            for lane, count in counts.items()
-            if lane % ranks.size == ranks.rank
-        }
-        chunks = {n: c for part in ranks.exchange(f"reading {name}", read) for n, c in part.items()}
+        if self._width == 1 or self._remembers:
+            # While one rank read a single lane for all, the others would only wait.
+            return self._compared(self._read(counts))
+        own = self._read({n: count for n, count in counts.items() if n % ranks.size == ranks.rank})
+        answers = ranks.exchange(f"reading {name}", (own, self.shards.memory.changed()))
+        self._note_memory([found for _, found in answers])
+        if self._remembers:
+            # Of any two lanes, some rank has now read the earlier first, as one process does.
+            others = {n: count for n, count in counts.items() if n not in own}
+            for n in others:
+                self._lanes[n] = Lane(self.shards, self._dealt[n], self._next.places[n], self._key)
+            return self._compared(own | self._read(others))
+        chunks = {n: chunk for part, _ in answers for n, chunk in part.items()}
         if ranks.size > 1 and not self._next.passes and any(c.firsts for c in chunks.values()):
             self._witness(chunks)
         return chunks
+
+    def _read(self, counts: dict[int, int]) -> dict[int, Chunk]:
+        return {n: self._lanes[n].read(count, self._measure) for n, count in counts.items()}
+
+    def _compared(self, chunks: dict[int, Chunk]) -> dict[int, Chunk]:
+        """Those that every rank has read for itself."""
+        name = self.shards.name
+        own = [(chunks[n].end[:4], hash(tuple(chunks[n].lengths))) for n in sorted(chunks)]
+        changed = None if self._remembers else self.shards.memory.changed()
+        answers = self._ranks.exchange(f"reading {name}", (own, changed))
+        self._note_memory([found for _, found in answers])
+        if all(theirs == own for theirs, _ in answers):
+            return chunks
+        where = f"after its record {self._next.offset:,}"
+        if self._width == 1:
+            raise ranks_differ(name, where)
+        raise raised_on_all_ranks(
+            InputError(
+                f"The ranks read different records from {name}, {where}, as it remembers earlier "
+                "ones, so the steps would follow the layout. Pass one generator function that "
+                "makes what is remembered and yields all the records, and no `shards`."
+            )
+        )
 
     def _witness(self, chunks: dict[int, Chunk]) -> None:
         """A second rank reads each shard's first record, in case their lists of files differ."""
@@ -159,7 +222,7 @@ class Cursor:
             for lane, chunk in chunks.items()
             if (lane + 1) % ranks.size == ranks.rank
             for shard, first in chunk.firsts.items()
-            if self.shards.beginning(shard, 1, shard_key(shard, 0)) != first
+            if self.shards.beginning(shard, 1, key(self._key, shard)) != first
         ]
         if found := list(chain(*ranks.exchange(f"comparing the shards of {name}", wrong))):
             raise ranks_differ(name, f"in its shard {min(found)}")
@@ -167,15 +230,18 @@ class Cursor:
     def _end_pass(self, mark: Mark) -> None:
         whole = mark.offset, sum(place.finished for place in mark.places)
         if mark.whole and whole != mark.whole:
-            raise raised_on_all_ranks(
-                InputError(
-                    f"Pass {mark.passes + 1} over {self.shards.name} gave other records than the "
-                    f"first ({whole[0]:,} and {mark.whole[0]:,} of them). {SAME_EACH_TIME}"
-                )
-            )
+            raise self._other_records(f"{whole[0]:,} and {mark.whole[0]:,} of them")
         if not mark.offset:
             raise raised_on_all_ranks(empty(self.shards.name))
         self._go_to(Mark(mark.passes + 1, 0, (Place(),) * self._width, whole))
+
+    def _other_records(self, count: str) -> Exception:
+        return raised_on_all_ranks(
+            InputError(
+                f"Pass {self._next.passes + 1} over {self.shards.name} gave other records than the "
+                f"first ({count}). {self.shards.must_repeat()}"
+            )
+        )
 
 
 def _in_turns(lists: list[list[Any]]) -> list[Any]:

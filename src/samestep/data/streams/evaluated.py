@@ -1,34 +1,47 @@
-"""One pass over a stream, for an evaluation."""
+"""One pass over a stream, or over each source of a mixture, for an evaluation."""
 
+import sys
 import zlib
 from collections.abc import Generator
+from functools import partial
 from itertools import count
+from typing import Any
 
 import numpy as np
+from torch.utils.data import ChainDataset
 
 from samestep.arguments import Integers
+from samestep.data.source import dataset_size
 from samestep.data.streams.held import Held
 from samestep.data.streams.lane import Lane, Measure, Place
 from samestep.data.streams.shards import Ranks, Shards, empty, ranks_differ
-from samestep.data.streams.stream import Stream
+from samestep.data.streams.stream import Stream, as_stream, is_stream, sources_in
+from samestep.rng.keys import Purpose, key
 
 _STRETCH = 1024
+_NAME = "the evaluation's stream"
 
 
 class EvaluatedStream:
     """Every rank reads all of it, in its own order, a stretch at a time."""
 
-    def __init__(self, stream: Stream, measure: Measure | None, ranks: Ranks) -> None:
-        self.held = Held([stream.decode])
-        self._measure, self._ranks = measure, ranks
-        self._shards = Shards(stream, "the evaluation's stream", splits=False)
-        self._shards.probe(ranks)
-        self._lane = Lane(self._shards, [0], Place())
+    def __init__(
+        self, dataset: Any, measure: Measure | None, ranks: Ranks, most: int | None = None
+    ) -> None:
+        """With `most`, it ends after so many records."""
+        is_plain = isinstance(dataset, list | tuple) or type(dataset) is ChainDataset
+        self._sources = (is_plain and sources_in(dataset)) or [dataset]
+        self.held = Held([_as_stream(each).decode for each in self._sources])
+        self._measure, self._ranks, self._most = measure, ranks, most or sys.maxsize
+        self._nth = self._checksum = 0
+        self._open: tuple[Shards, Lane] | None = None
         self._lengths: list[int] = []
-        self._checksum = 0
-        self._read(0, _STRETCH)
-        if not self.held.records:
-            raise empty(self._shards.name)
+        for nth in range(len(self._sources)):
+            shards = self._shards(nth)
+            if not shards.probe(ranks):
+                raise empty(shards.name)
+            shards.rewind()
+        self._read(0)
 
     @property
     def lengths(self) -> Integers | None:
@@ -36,29 +49,61 @@ class EvaluatedStream:
         return np.array(self._lengths, np.int64) if self._measure else None
 
     def hold_all(self) -> None:
-        while self._read(len(self.held), _STRETCH):
+        """Every rank must call."""
+        while self._read(len(self.held)):
             pass
+        self.require_same()
 
     def stretches(self) -> Generator[tuple[int, int], None, None]:
         """The edges of each, while it is held."""
         for start in count(0, _STRETCH):
             yield start, start + len(self.held)
             self.held.records, self._lengths = {}, []
-            if not self._read(start + _STRETCH, _STRETCH):
+            if not self._read(start + _STRETCH):
                 return
 
     def require_same(self) -> None:
         """Every rank must call."""
-        if len(set(self._ranks.exchange(self._shards.name, self._checksum))) > 1:
-            raise ranks_differ(self._shards.name, "after its start")
+        if len(set(self._ranks.exchange(_NAME, self._checksum))) > 1:
+            raise ranks_differ(_NAME, "after its start")
 
     def close(self) -> None:
-        self._shards.rewind()
+        if self._open:
+            self._open[0].rewind()
+        self._open = None
 
-    def _read(self, start: int, most: int) -> int:
-        chunk = self._lane.read(most, self._measure)
-        self.held.records.update(enumerate(((0, record) for record in chunk.records), start))
+    def _shards(self, nth: int) -> Shards:
+        name = _NAME if len(self._sources) == 1 else f"the evaluation's source {nth}"
+        return Shards(_as_stream(self._sources[nth]), name, splits=False)
+
+    def _read(self, start: int) -> bool:
+        """A stretch. Returns whether there was a record."""
+        place, stop = start, min(start + _STRETCH, self._most)
+        while place < stop and (nth := self._nth) < len(self._sources):
+            if self._open is None:
+                shards = self._shards(nth)
+                self._open = shards, Lane(shards, [0], Place(), key(Purpose.STREAM, nth))
+            measure = self._measure
+            if measure and not is_stream(self._sources[nth]):
+                measure = partial(_measure_sample, measure, self._sources[nth])
+            chunk = self._open[1].read(stop - place, measure)
+            self.held.records.update(enumerate(((nth, each) for each in chunk.records), place))
+            self._lengths += chunk.lengths
+            found = repr((chunk.end[:4], chunk.lengths)).encode()
+            self._checksum = zlib.crc32(found, self._checksum)
+            if (place := place + len(chunk.records)) < stop:
+                self.close()
+                self._nth += 1
         self.held.size = len(self.held.records)
-        self._lengths += chunk.lengths
-        self._checksum = zlib.crc32(repr((chunk.end[:4], chunk.lengths)).encode(), self._checksum)
-        return len(chunk.records)
+        return place > start
+
+
+def _as_stream(source: Any) -> Stream:
+    """The records of a dataset with a length are its indices."""
+    if is_stream(source):
+        return as_stream(source)
+    return Stream(range(dataset_size(source)), decode=source.__getitem__)
+
+
+def _measure_sample(measure: Measure, dataset: Any, index: int) -> Any:
+    return measure(dataset[index])

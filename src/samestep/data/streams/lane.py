@@ -1,17 +1,19 @@
 """A lane reads some of a pass's shards, one after another."""
 
 import time
-import zlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
+
 from samestep.arguments import whole_number
-from samestep.data.streams.records import Freezer
+from samestep.data.streams.records import Freezer, checksum_of
 from samestep.data.streams.shards import Reading, Shards
 from samestep.errors import say
-from samestep.rng.generators import seed_all
-from samestep.rng.keys import Purpose, key
+from samestep.rng.generators import RandomState, host_state, seed_all
+from samestep.rng.keys import key
 
 Measure = Callable[[Any], Any]
 
@@ -46,52 +48,75 @@ def length_of(measure: Measure, record: Any) -> int:
     return whole_number("lengths(record)", length)
 
 
-def shard_key(shard: int, offset: int) -> int:
-    return key(Purpose.STREAM, shard, offset)
+class Progress:
+    """Of a resume that cannot seek."""
+
+    def __init__(self, name: str, total: int) -> None:
+        self._name, self._total = name, total
+        self._due = time.monotonic() + _SECONDS_BETWEEN_LINES * (total <= _SKIPPED_AT_ONCE)
+
+    def show(self, done: int) -> None:
+        if time.monotonic() >= self._due and done < self._total:
+            bar = "#" * (_BAR_WIDTH * done // self._total)
+            say(f"reading {self._name} forward [{bar:{_BAR_WIDTH}}] {done:,}/{self._total:,}")
+            self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+
+def _generator_marks() -> Any:
+    return host_state(), torch.default_generator.get_state().numpy().tobytes()
 
 
 class Lane:
-    def __init__(self, shards: Shards, own: Sequence[int], place: Place) -> None:
-        self._shards, self._own, self._place = shards, own, place
+    """Each shard has the global generators to itself, keyed by `base` and the shard."""
+
+    def __init__(self, shards: Shards, own: Sequence[int], place: Place, base: int) -> None:
+        self._place = place
+        self._shards, self._own, self._base = shards, own, base
         self._reading: Reading | None = None
         self._freeze = Freezer()
 
     def read(self, count: int, measure: Measure | None) -> Chunk:
-        """Fewer than `count` only at the lane's end. It reseeds the global generators."""
+        """Fewer than `count` only at the lane's end. It moves the global generators."""
         self._shards.require_unmoved()
         nth, offset, checksum, finished, _ = self._place
         records: list[bytes] = []
         lengths, firsts = [], {}
         while len(records) < count and nth < len(self._own):
             shard, before = self._own[nth], len(records)
-            # Should the stream draw after all, that is alike on any layout.
-            seed_all(shard_key(shard, offset))
             if self._reading is None:
                 self._reading = self._opened(shard, offset)
+            else:
+                self._generators.restore()
             for record in islice(self._reading.records, count - before):
                 records.append(frozen := self._freeze(record))
-                checksum = zlib.crc32(frozen, checksum)
+                checksum = checksum_of(frozen, checksum)
                 if measure:
                     lengths.append(length_of(measure, record))
             if not offset:
-                firsts[shard] = list(map(zlib.crc32, records[before : before + 1]))
+                firsts[shard] = list(map(checksum_of, records[before : before + 1]))
             offset += len(records) - before
             if len(records) < count:
                 nth, offset, checksum, finished = nth + 1, 0, 0, finished + checksum
                 self._reading = None
-        state = self._reading.state() if self._reading else None
-        self._place = Place(nth, offset, checksum, finished, state)
+        self._place = Place(nth, offset, checksum, finished, self._state())
         return Chunk(records, lengths, self._place, firsts)
 
+    def _state(self) -> str | None:
+        if self._reading is None:
+            return None
+        if _generator_marks() == self._undrawn:
+            return self._reading.state()
+        self._generators = RandomState()
+        return None  # Only reading forward brings the generators here again.
+
     def _opened(self, shard: int, offset: int) -> Reading:
-        if offset and self._place.state is not None:
-            return self._shards.open(shard, self._place.state)
-        reading, due = self._shards.open(shard), time.monotonic() + _SECONDS_BETWEEN_LINES
-        for done in range(0, offset, _SKIPPED_AT_ONCE):
-            if time.monotonic() >= due or (not done and offset > _SKIPPED_AT_ONCE):
-                bar = "#" * (_BAR_WIDTH * done // offset)
-                say(f"reading {self._shards.name} forward [{bar:{_BAR_WIDTH}}] {done:,}/{offset:,}")
-                due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            for _ in islice(reading.records, min(_SKIPPED_AT_ONCE, offset - done)):
-                pass
+        state = self._place.state if offset else None
+        seed_all(key(self._base, shard))
+        reading = self._shards.open(shard, state)
+        self._generators, self._undrawn = RandomState(), _generator_marks()
+        if state is None:
+            progress = Progress(self._shards.name, offset)
+            for done in range(0, offset, _SKIPPED_AT_ONCE):
+                progress.show(done)
+                deque(islice(reading.records, min(_SKIPPED_AT_ONCE, offset - done)), 0)
         return reading

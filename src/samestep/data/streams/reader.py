@@ -2,14 +2,12 @@
 
 import copy
 import json
-import zlib
 from collections.abc import Mapping
 from contextlib import nullcontext
 from itertools import repeat
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ChainDataset, ConcatDataset
 
 from samestep.data.mixer import Debts, TokenMixer
 from samestep.data.mixture import Sources
@@ -20,20 +18,15 @@ from samestep.data.source import dataset_size
 from samestep.data.streams.cursor import Cursor
 from samestep.data.streams.held import Held, Record
 from samestep.data.streams.indexed import IndexedCursor
+from samestep.data.streams.records import checksum_of
 from samestep.data.streams.schedule import Formed, StreamSchedule
 from samestep.data.streams.shards import Ranks, Shards
-from samestep.data.streams.stream import as_stream
+from samestep.data.streams.stream import Stream, as_stream, sources_in
 from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
 from samestep.rng.generators import preserved
 from samestep.rng.keys import Purpose, key
 
 _EXAMPLES = 64
-
-
-def sources_in(dataset: Any) -> list[Any] | None:
-    """Those of a mixture."""
-    parts = dataset.datasets if isinstance(dataset, ChainDataset | ConcatDataset) else dataset
-    return list(parts) if isinstance(parts, list | tuple) else None
 
 
 class Reader:
@@ -50,6 +43,9 @@ class Reader:
         self._sources = [dataset] if plan.mix is None else self._checked_sources(dataset)
         self._shards: list[Shards] = []
         self._cursors = [self._cursor(nth) for nth in range(len(self._sources))]
+        self._extents = [
+            each.shards.extent(ranks) if isinstance(each, Cursor) else {} for each in self._cursors
+        ]
         self._mixer = SampleMixer(plan.mix, plan.ramp) if plan.mix and plan.batch_size else None
         self.held = Held(
             [
@@ -69,7 +65,7 @@ class Reader:
 
     def moves(self, stream: Any) -> bool:
         """Whether reading this object would move the run's own position."""
-        given = as_stream(stream).records
+        given = stream.records if isinstance(stream, Stream) else stream
         return any(each.is_shared_object and each.records is given for each in self._shards)
 
     def reach(self, number: int, *, keeps_from: int) -> None:
@@ -88,19 +84,29 @@ class Reader:
         """For a checkpoint after this step. It leads to the step's start, to read it again."""
         found = self._schedule.formed[number - 1].position
         saved: dict[str, Any] = json.loads(json.dumps(found))
-        return saved | {"totals": self._schedule.dump_totals(number - 1), "first": self._first}
+        totals = self._schedule.dump_totals(number - 1)
+        return saved | {"totals": totals, "first": self._first, "extents": self._extents}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         number = saved["step"]
         if saved["first"] != self._first:
             raise _changed("step 1 now holds other records")
+        # The others have given nothing, and may have been added or replaced since.
+        used = self.plan.sources_used(number)
+        for nth in used:
+            for unit, old in saved["extents"][nth].items():
+                if (new := self._extents[nth].get(unit, old)) != old:
+                    raise _changed(f"{self._name(nth)} had {old:,} {unit}, and now has {new:,}")
         if number > self._kept:
             self._forget_before(self.last + 1)
-            for nth, position in enumerate(saved["sources"]):
-                if not self._cursors[nth].restore(position):
+            for nth in used:
+                if not self._cursors[nth].restore(saved["sources"][nth]):
                     raise _changed(f"{self._name(nth)} now has other records around step {number}")
-            self._samples, self._tokens = list(saved["samples"]), list(saved["tokens"])
-            self._debts, self.last = Debts(*saved["debts"]), number - 1
+            self._samples, self._tokens, owed = (
+                [numbers[nth] if nth in used else 0 for nth in range(len(self._cursors))]
+                for numbers in (saved["samples"], saved["tokens"], saved["debts"][0])
+            )
+            self._debts, self.last = Debts(owed, saved["debts"][1]), number - 1
             self._schedule.load_totals(saved["totals"])
             self._form()
         if self._schedule.formed[number - 1].position["checksum"] != saved["checksum"]:
@@ -161,7 +167,7 @@ class Reader:
             records, lengths = (self._by_tokens if plan.batch_tokens else self._by_count)(number)
         checksum = 0
         for _, record in records:
-            checksum = zlib.crc32(record if type(record) is bytes else b"%d" % record, checksum)
+            checksum = checksum_of(record if type(record) is bytes else b"%d" % record, checksum)
         indices = np.arange(start, start + len(records))
         self.held.records.update(enumerate(records, start))
         span = Span(epoch, start, indices, self._passes() > epoch)
@@ -216,7 +222,8 @@ class Reader:
                 f"Step {number}: a record of {self._name(source)} has {length:,} tokens, more than "
                 f"`batch_tokens={budget}`. Truncate or split long records in the stream."
             )
-        self._debts = mixer.debts if mixer else self._debts
+        # A single stream may become a mixture later.
+        self._debts = mixer.debts if mixer else Debts([0], max(self._debts.longest, *lengths))
         return records, lengths
 
     def _take(self, source: int, length: int) -> None:

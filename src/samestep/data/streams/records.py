@@ -6,12 +6,17 @@ from a `collate` that changes its samples. The bytes never enter a checkpoint.
 
 import io
 import pickle
+import zlib
 from typing import Any
 
 import numpy as np
 import torch
 
 from samestep.errors import InputError
+
+# WebDataset notes where it found a record, which may differ between machines.
+_PLACES = ("__url__", "__local_path__")
+_HAS_PLACES = b"\0"
 
 
 def _array(dtype: str, shape: tuple[int, ...], data: bytes) -> Any:
@@ -27,7 +32,15 @@ def _viewed(raw: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> to
 
 
 class _Pickler(pickle.Pickler):
+    met_a_set = False
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, 3)  # In later protocols a set passes `reducer_override` unseen.
+        self.fast = True  # No memo, so it does not matter which parts are one object.
+
     def reducer_override(self, value: Any) -> Any:
+        if value is set or value is frozenset:
+            self.met_a_set = True
         # A tensor's own pickle holds an address, and all the storage that it is a view of.
         if type(value) is torch.Tensor and value.layout == torch.strided:
             value = value.detach().cpu()
@@ -42,17 +55,57 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+class _SetPickler(_Pickler):
+    """Sorts sets, whose order follows the process. It is called for every value, and so is slow."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) not in (set, frozenset):
+            return None
+        return type(value), sorted(map(Freezer(), value))
+
+
+class _SetUnpickler(pickle.Unpickler):
+    def persistent_load(self, saved: Any) -> Any:
+        kind, members = saved
+        return kind(map(thaw, members))
+
+
+class _WithSets:
+    """Any unpickler turns it into the record."""
+
+    def __init__(self, record: Any) -> None:
+        self._file = io.BytesIO()
+        _SetPickler(self._file).dump(record)
+
+    def __reduce__(self) -> Any:
+        return _with_sets, (self._file.getvalue(),)
+
+
+def _with_sets(data: bytes) -> Any:
+    return _SetUnpickler(io.BytesIO(data)).load()
+
+
 class Freezer:
     def __init__(self) -> None:
         self._file = io.BytesIO()
-        self._pickler = _Pickler(self._file, 4)
-        self._pickler.fast = True  # No memo, so it does not matter which parts are one object.
+        self._pickler = _Pickler(self._file)
 
     def __call__(self, record: Any) -> bytes:
+        if type(record) is not dict or _PLACES[0] not in record:
+            return self._pickled(record)
+        places = {name: record[name] for name in _PLACES if name in record}
+        rest = {name: value for name, value in record.items() if name not in places}
+        head = self._pickled(places)
+        return _HAS_PLACES + len(head).to_bytes(4) + head + self._pickled(rest)
+
+    def _pickled(self, record: Any) -> bytes:
         self._file.seek(0)
         self._file.truncate()
+        self._pickler.met_a_set = False
         try:
             self._pickler.dump(record)
+            if self._pickler.met_a_set:
+                return self._pickled(_WithSets(record))
         except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
             raise InputError(
                 f"A record of the stream cannot be pickled ({error}), so it cannot be buffered or "
@@ -61,4 +114,16 @@ class Freezer:
         return self._file.getvalue()
 
 
-thaw = pickle.loads
+def thaw(frozen: bytes) -> Any:
+    if frozen[:1] != _HAS_PLACES:
+        return pickle.loads(frozen)
+    return pickle.loads(_rest(frozen)) | pickle.loads(frozen[5:])
+
+
+def checksum_of(frozen: bytes, earlier: int = 0) -> int:
+    """Of all but where the record was found."""
+    return zlib.crc32(_rest(frozen) if frozen[:1] == _HAS_PLACES else frozen, earlier)
+
+
+def _rest(frozen: bytes) -> memoryview:
+    return memoryview(frozen)[5 + int.from_bytes(frozen[1:5]) :]

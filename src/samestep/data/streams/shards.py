@@ -1,16 +1,17 @@
 """Opens a stream's shards, at their start or at a saved state, and checks how it begins."""
 
 import copy
+import os
 import weakref
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from samestep.data.streams import compat, states
-from samestep.data.streams.records import Freezer
-from samestep.data.streams.stateful_functions import may_remember
+from samestep.data.streams.memory import Memory
+from samestep.data.streams.records import Freezer, checksum_of
+from samestep.data.streams.states import is_stateful
 from samestep.data.streams.stream import Stream, opened
 from samestep.data.streams.tables import TableRows
 from samestep.errors import InputError, raised_on_all_ranks
@@ -19,10 +20,10 @@ from samestep.rng.generators import preserved, seed_all
 T = TypeVar("T")
 
 _PROBED = 32
-SAME_EACH_TIME = (
+_SAME_EACH_TIME = (
     "A stream must give the same records each time. Sort its files and keep them as they are, "
     "leave shuffling to `shuffle_buffer`, move random changes to `Stream(..., decode=)`, and let "
-    "no filter remember an earlier reading."
+    "no function remember an earlier reading."
 )
 
 # By id, each stateful object that has not been rewound: its first state, and who reads it now.
@@ -35,10 +36,6 @@ class Ranks(Protocol):
     size: int
 
     def exchange(self, tag: str, payload: T) -> list[T]: ...
-
-
-def is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def empty(name: str) -> InputError:
@@ -58,7 +55,9 @@ def ranks_differ(name: str, where: str) -> Exception:
 class Reading:
     """One pass over one shard. As in torchdata, the iterable or its iterator may have the state."""
 
-    def __init__(self, iterable: Any, state: Any) -> None:
+    def __init__(self, iterable: Any, state: Any, memory: Memory | None = None) -> None:
+        self._memory = memory
+        """That of functions which may have been made for this reading."""
         self._holder = iterable if is_stateful(iterable) else None
         if self._holder is not None and state is not None:
             iterable.load_state_dict(state)
@@ -69,6 +68,8 @@ class Reading:
                 self._holder.load_state_dict(state)
 
     def state(self) -> str | None:
+        if self._memory and (self._memory.kept or self._memory.changed()):
+            self._holder = None  # Its state leaves out what they remember.
         return None if self._holder is None else states.dumps(self._holder.state_dict())
 
 
@@ -77,7 +78,7 @@ class Shards:
 
     def __init__(self, stream: Stream, name: str, *, splits: bool) -> None:
         self.name, self.records = name, stream.records
-        self._stream, self._splits = stream, splits
+        self._stream = stream
         self._is_of_datasets = compat.is_of_datasets(source := stream.records)
         self.count = 1
         if self._is_of_datasets and (nodes := compat.nodes_of(source)) > 1:
@@ -86,14 +87,13 @@ class Shards:
                 f"in {nodes}, so the steps would follow the layout. Remove that call; samestep "
                 "shares the stream out."
             )
-        self._remembers = self._is_of_datasets and any(
-            may_remember(function, is_filter=is_filter)
-            for function, is_filter in compat.functions_in(source)
-        )
-        if splits and stream.shards is not None:
+        functions = [(source, False)] if callable(source) else []
+        self.memory = Memory(compat.functions_in(source) if self._is_of_datasets else functions)
+        self._splits = splits and not self.memory.kept
+        if self._splits and stream.shards is not None:
             self.count = len(stream.shards)
-        elif splits and self._is_of_datasets and compat.is_its_shards(source):
-            self.count = 1 if self._remembers else source.num_shards
+        elif self._splits and self._is_of_datasets and compat.is_its_shards(source):
+            self.count = source.num_shards
         self.is_shared_object = is_stateful(source) and not self._is_of_datasets
         """Whether all readings move one position, in the user's object."""
         self._start, self._claim = None, object()
@@ -125,11 +125,36 @@ class Shards:
             source = source.shard(num_shards=self.count, index=shard)
             source = TableRows(source) if compat.is_plain_table(source) else source
         source = opened(source)
+        start, memory = copy.deepcopy(self._start) if state is None else states.loads(state), None
         if compat.is_of_datasets(source):
             source = compat.unread(source)
-        if self._remembers:
-            return Reading(iter(source), None)  # With no state, so that a resume reads forward.
-        return Reading(source, copy.deepcopy(self._start) if state is None else states.loads(state))
+            memory = None if self._is_of_datasets else Memory(compat.functions_in(source))
+        return Reading(source, start, memory)
+
+    @property
+    def has_shards(self) -> bool:
+        return self._is_of_datasets or self._stream.shards is not None
+
+    def extent(self, ranks: Ranks) -> dict[str, int]:
+        """What is known of its size without reading it. Every rank must call."""
+        source, shards = self.records, self._stream.shards or []
+        found = {"records": len(source)} if isinstance(source, Sequence) else {}
+        if self.has_shards:
+            found["shards"] = len(shards) or source.num_shards
+        named = compat.shards_in(source) if self._is_of_datasets else shards
+        paths = sorted({str(each) for each in named if isinstance(each, str | os.PathLike)})
+        own = sum(map(os.path.getsize, filter(os.path.isfile, paths[ranks.rank :: ranks.size])))
+        size = sum(ranks.exchange(f"the size of {self.name}", own))
+        return found | {"bytes in its files": size} if size else found
+
+    def must_repeat(self) -> str:
+        """Advice for a stream that did not."""
+        if name := self.memory.kept or self.memory.changed():
+            return (
+                f"`{name}` outlives a reading, but a stream must give the same records each time. "
+                "Pass a function that makes it anew, and then returns or yields the records."
+            )
+        return _SAME_EACH_TIME
 
     def rewind(self) -> None:
         """Leave the user's object as it was found."""
@@ -140,10 +165,13 @@ class Shards:
     def beginning(self, shard: int, records: int, key: int) -> list[int]:
         """Checksums of a shard's first records, with the global generators at `key`."""
         seed_all(key)
-        return list(map(zlib.crc32, map(Freezer(), islice(self.open(shard).records, records))))
+        return list(map(checksum_of, map(Freezer(), islice(self.open(shard).records, records))))
 
-    def probe(self, ranks: Ranks) -> None:
-        """Stop one that begins differently each time, or on each rank. Every rank must call."""
+    def probe(self, ranks: Ranks) -> bool:
+        """Stop one that begins differently each time, or on each rank. Every rank must call.
+
+        Returns whether its first shard has a record.
+        """
         if not self.count:
             raise empty(self.name)
         with preserved():
@@ -151,6 +179,7 @@ class Shards:
         answers = ranks.exchange(f"opening {self.name}", (first == second, self.count, first))
         if not all(answer[0] for answer in answers):
             problem = f"Two readings of {self.name} began with different records."
-            raise raised_on_all_ranks(InputError(f"{problem} {SAME_EACH_TIME}"))
+            raise raised_on_all_ranks(InputError(f"{problem} {self.must_repeat()}"))
         if any(answer != answers[0] for answer in answers):
             raise ranks_differ(self.name, "at its start")
+        return bool(first)

@@ -8,6 +8,11 @@ import numpy as np
 import torch
 
 
+def is_stateful(value: Any) -> bool:
+    has_both = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_both and not isinstance(value, type)
+
+
 def dumps(state: Any) -> str | None:
     """None if it holds anything but plain data."""
     try:

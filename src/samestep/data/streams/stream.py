@@ -1,9 +1,11 @@
 """`Stream`: records that are read in order, perhaps from shards."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset
 
 from samestep.errors import InputError
 
@@ -38,7 +40,8 @@ class Stream(IterableDataset[Any]):
         if isinstance(records, Iterator) and not isinstance(records, IterableDataset):
             raise InputError(
                 f"The stream is a {type(records).__name__}, which can be read only once, so there "
-                "could be no second pass and no resume. Pass the function that makes it."
+                "could be no second pass and no resume. Pass the function that makes it, or for a "
+                "node of torchdata, `torchdata.nodes.Loader(node)`."
             )
         if shards is not None and (
             isinstance(shards, str) or not isinstance(shards, Sequence) or not callable(records)
@@ -75,6 +78,20 @@ def is_stream(dataset: Any) -> bool:
     is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     is_iterable = callable(dataset) or isinstance(dataset, Iterable)
     return isinstance(dataset, IterableDataset) or (is_iterable and not is_indexed)
+
+
+def is_or_holds_streams(dataset: Any) -> bool:
+    """Whether it is a stream, or a mixture's list with one."""
+    if isinstance(dataset, list | tuple):
+        kinds = IterableDataset, FunctionType, MethodType, partial
+        return any(issubclass(kind, kinds) for kind in set(map(type, dataset)))
+    return is_stream(dataset)
+
+
+def sources_in(dataset: Any) -> list[Any] | None:
+    """Those of a mixture."""
+    parts = dataset.datasets if isinstance(dataset, ChainDataset | ConcatDataset) else dataset
+    return list(parts) if isinstance(parts, list | tuple) else None
 
 
 def as_stream(source: Any) -> Stream:

@@ -1,0 +1,180 @@
+"""Whether a stream's functions remember earlier records, as one that drops duplicates does.
+
+Its records then follow all that came before, so it can be neither shared out nor sought in. The
+code gives one answer, which no earlier use of the functions can alter, and so may decide the order.
+What that misses shows as a change in something that they read. Libraries' objects are not entered.
+"""
+
+import gc
+import inspect
+import random
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.data.readings import COLLECTIONS, SCALARS, WRAPPERS
+from samestep.data.streams import compat
+from samestep.data.streams.states import is_stateful
+from samestep.data.streams.uses import Uses, uses_in
+from samestep.data.watch import is_library, is_users
+
+_CONSTANT = (*SCALARS, tuple, frozenset, re.Pattern, np.generic, PurePath)
+_CODE = (FunctionType, BuiltinFunctionType, ModuleType, type, *WRAPPERS)
+_MOVING = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_IMPLICIT = {"__call__", "__iter__", "__next__", "__getitem__", "__setitem__", "__contains__"}
+# A longer collection is taken for data, and only its length is followed.
+_ITEMS, _DEPTH = 16, 2
+
+_Variable = tuple[str, Callable[[], Any]]
+
+
+class Memory:
+    """Of some functions, each with whether it is a filter."""
+
+    def __init__(self, functions: Iterable[tuple[Any, bool]]) -> None:
+        self.kept: str | None = None
+        """The name of something that their code both changes and reads."""
+        self._read: list[_Variable] = []
+        for function, is_filter in functions:
+            reach = _Reach(function)
+            self._read += [each for each in reach.variables if each[0] in reach.uses.read]
+            for name, value_of in reach.variables:
+                if _is_kept(name, value_of(), reach.uses, is_filter=is_filter):
+                    self.kept = self.kept or name
+        self._marks = [_mark(value_of(), _DEPTH) for _, value_of in self._read]
+
+    def changed(self) -> str | None:
+        """The name of something that they read, and that is no longer as it was."""
+        pairs = zip(self._read, self._marks, strict=True)
+        return next((name for (name, get), old in pairs if _mark(get(), _DEPTH) != old), None)
+
+
+def _is_kept(name: str, value: Any, uses: Uses, *, is_filter: bool) -> bool:
+    is_read, is_changed = name in uses.read, name in uses.changed
+    if is_read and name in uses.assigned:
+        return True
+    if isinstance(value, _CONSTANT + _CODE) or is_stateful(value):
+        return False
+    if isinstance(value, COLLECTIONS):
+        return is_read and is_changed
+    if _is_entered(value):
+        return False
+    if is_changed:  # A Bloom filter's `add` also answers.
+        return is_read or hasattr(value, "__contains__")
+    # A `map` mostly names tokenizers, which are trusted.
+    return is_filter or (isinstance(value, _MOVING) and not hasattr(value, "write"))
+
+
+def _is_entered(value: Any) -> bool:
+    kind = value if isinstance(value, type) else type(value)
+    module = sys.modules.get(kind.__module__)
+    is_compiled = kind.__module__ in sys.builtin_module_names
+    return kind is SimpleNamespace or (not is_compiled and is_users(module))
+
+
+def _mark(value: Any, depth: int) -> Any:
+    if type(value) in SCALARS:
+        return [value]  # In a list, a NaN equals itself.
+    if not isinstance(value, COLLECTIONS):
+        return id(value)
+    if len(value) > _ITEMS or not depth:
+        return id(value), len(value)
+    return [_mark(each, depth - 1) for each in _items(value)]
+
+
+def _items(collection: Any) -> list[Any]:
+    return [*collection, *collection.values()] if isinstance(collection, dict) else list(collection)
+
+
+class _Reach:
+    """The variables and attributes that a function mentions, also through the user's other code."""
+
+    def __init__(self, function: Any) -> None:
+        self.uses = Uses()
+        self.variables: list[_Variable] = []
+        self._waiting: list[_Variable] = []
+        self._seen: dict[int, Any] = {}
+        values = deque([(function, True)])
+        while values:
+            value, is_root = values.popleft()
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                is_root_too = is_root and isinstance(value, WRAPPERS)
+                values += ((each, is_root_too) for each in self._inside(value, is_root))
+            if not values:
+                values += ((value_of(), False) for _, value_of in self._mentioned())
+
+    def _mentioned(self) -> list[_Variable]:
+        names = _IMPLICIT.union(*self.uses)
+        found = [each for each in self._waiting if each[0] in names]
+        self._waiting = [each for each in self._waiting if each[0] not in names]
+        self.variables += found
+        return found
+
+    def _add(self, space: Mapping[str, Any], names: Iterable[str]) -> None:
+        self._waiting += [(name, partial(space.get, name)) for name in names]
+
+    def _inside(self, value: Any, is_root: bool) -> list[Any]:
+        if isinstance(value, FunctionType):
+            if is_root or not is_library(value.__code__.co_filename):
+                self._enter_function(value)
+        elif isinstance(value, partial):
+            code = getattr(value.func, "__code__", None)
+            given = dict(zip(code.co_varnames if code else (), value.args, strict=False))
+            self._add(given | value.keywords, given | value.keywords)
+            return [value.func, *value.args]
+        elif isinstance(value, WRAPPERS):
+            return gc.get_referents(value)
+        elif isinstance(value, ModuleType):
+            self._add(vars(value), vars(value) if is_users(value) else ())
+        elif isinstance(value, type):
+            for base in filter(_is_entered, value.__mro__):
+                self._add(vars(base), vars(base))
+        elif compat.is_of_datasets(value):
+            return [function for function, _ in compat.functions_in(value)]
+        elif isinstance(value, COLLECTIONS):
+            return _items(value) if len(value) <= _ITEMS else []
+        elif _is_entered(value) and not is_stateful(value):  # That has declared its state.
+            self._enter_object(value)
+            return [type(value)]
+        return []
+
+    def _enter_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        self.uses = self.uses.joined(uses := uses_in(code))
+        self._add(function.__globals__, sorted(uses.globals))
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        self._waiting += [(name, partial(_contents, cell)) for name, cell in cells]
+        last_first = code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]
+        defaults = dict(zip(*last_first, strict=False)) | (function.__kwdefaults__ or {})
+        self._add(defaults, defaults)
+
+    def _enter_object(self, value: Any) -> None:
+        names = set(getattr(value, "__dict__", ()))
+        for base in filter(_is_entered, type(value).__mro__):
+            for name, member in vars(base).items():
+                if isinstance(
+                    member, FunctionType
+                ):  # It may set an attribute that is not yet there.
+                    names |= uses_in(member.__code__).assigned
+                elif inspect.ismemberdescriptor(member):
+                    names.add(name)
+        self._waiting += [(name, partial(_attribute, value, name)) for name in sorted(names)]
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """It runs no property."""
+    found = inspect.getattr_static(owner, name, None)
+    return getattr(owner, name, None) if inspect.ismemberdescriptor(found) else found
+
+
+def _contents(cell: CellType) -> Any:
+    return next(iter(gc.get_referents(cell)), None)  # It may not be assigned yet.
