@@ -40,14 +40,16 @@ class Tuner:
         self._seconds: float | None = None
         self._compiles = False
         self._given = feed.layout
+        self._step_size = feed.plan.ramp.at(1)
+        """That of the latest search."""
         if auto:
-            self._search = Search(self._limits(), min(_MOST_STEPS, feed.plan.steps // 2))
-            self._take(self._search.limit)
+            self._begin(1, 0)
 
     def resume(self) -> None:
         """Call once the feed's history is loaded."""
         found = self._feed.history.limit
         if self._auto and found and found["for"] == self._machine():
+            self._step_size = found.get("step_size", self._step_size)
             self._settle(found["value"], "as this run chose before")
 
     def timed(self, micro_batches: Iterator[T]) -> Iterator[T]:
@@ -67,12 +69,33 @@ class Tuner:
     def end_step(self, number: int) -> None:
         if self._seconds is None:
             return  # The step made no update, on any rank.
+        feed, ramp = self._feed, self._feed.plan.ramp
+        if self._fixed or self._search:
+            self._learn_from(number)
+        elif self._auto and ramp.at(number) >= 2 * self._step_size and not feed.has_shrunk:
+            # The peak of memory that is known may be that of the present limit.
+            self._begin(number, getattr(feed.layout, self._auto))
+        self._seconds, self._compiles = None, False
+        if not (
+            self._fixed or self._search or (self._auto and ramp.largest >= 2 * self._step_size)
+        ):
+            feed.tuner = None
+
+    def _begin(self, number: int, least: int) -> None:
+        """A search among the limits from `least` up that steps like this one have use for."""
+        plan = self._feed.plan
+        limits = [least] * bool(least) + [each for each in self._limits(number) if each > least]
+        self._step_size, self._steps = plan.ramp.at(number), 0
+        self._search = Search(limits, min(_MOST_STEPS, (plan.steps - number + 1) // 2))
+        self._take(self._search.limit)
+
+    def _learn_from(self, number: int) -> None:
         growth = self._memory.growth() if self._memory else math.inf
         own = self._seconds, growth, self._compiles, socket.gethostname()
         seconds, growths, compiles, hosts = zip(
             *self._comm.exchange(f"the layout after step {number}", own), strict=True
         )
-        self._seconds, self._compiles, self._steps = None, False, self._steps + 1
+        self._steps += 1
         if self._search is not None:
             # The first step warms up, and one that compiles is no guide either.
             is_warm = self._memory is not None and not (any(compiles) and self._may_wait)
@@ -85,8 +108,6 @@ class Tuner:
             self._feed.take_layout(replace(layout, packing=packing))
         if any(compiles) or self._steps >= _STEPS_TO_SEE_COMPILING:
             self._fixed = None
-        if not (self._fixed or self._search):
-            self._feed.tuner = None
 
     @property
     def _may_wait(self) -> bool:
@@ -117,19 +138,21 @@ class Tuner:
     def _settle(self, limit: int, reason: str) -> None:
         self._take(limit)
         self._feed.history.limit = {"value": limit, "for": self._machine()}
+        if not self._feed.plan.ramp.is_constant:
+            self._feed.history.limit["step_size"] = self._step_size
         if self._comm.rank == 0:
             say(f'{self._auto}="auto" is {limit}, {reason}')
-        self._auto = self._search = None
+        self._search = None
 
     def _take(self, limit: int) -> None:
         assert self._auto is not None
         if getattr(self._feed.layout, self._auto) != limit:
             self._feed.take_layout(self._feed.layout.limited(self._auto, limit))
 
-    def _limits(self) -> list[int]:
+    def _limits(self, number: int) -> list[int]:
         """From the least that makes sense, to one that the cut has no use for exceeding."""
         feed, layout = self._feed, self._given
-        samples, group = StepSamples(feed.plan, 1), layout.norm_group or 1
+        samples, group = StepSamples(feed.plan, number), layout.norm_group or 1
         if self._auto == "micro_batch":
             share = -(-len(samples.indices) // (group * layout.processes))
             halves = {-(-share >> n) * group for n in range(share.bit_length() + 1)}
