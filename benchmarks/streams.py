@@ -19,6 +19,7 @@ import datasets
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+import tokenizers
 import torch
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
@@ -44,7 +45,8 @@ def measure(settings: Settings) -> list[Finding]:
             for processes, workers in (
                 [(2, 0)] if settings.quick else [(1, 0), (2, 0), (4, 0), (1, 1)]
             ):
-                findings.append(_race(files, rows, processes, workers, min(settings.repeats, 3)))
+                race = partial(_race, files, rows, processes, workers, min(settings.repeats, 3))
+                findings += map(race, [False, True] if form == "parquet" else [False])
         for shards in (_SHARDS, _SHARDS * (2 if settings.quick else 10)):
             findings.append(_growth(_write(Path(name), "parquet", shards, rows), rows))
     return findings
@@ -63,30 +65,41 @@ def _write(folder: Path, form: str, shards: int, rows: int) -> list[str]:
     return list(map(str, paths))
 
 
-def _stream(files: list[str]) -> Any:
+def _stream(files: list[str], tokenizes: bool) -> Any:
     form = Path(files[0]).suffix[1:]
-    return datasets.load_dataset(form, data_files=files, split="train", streaming=True)
+    data = datasets.load_dataset(form, data_files=files, split="train", streaming=True)
+    if not tokenizes:
+        return data
+    letters = {chr(number): number for number in range(128)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+
+    def tokenize(batch: Any) -> Any:
+        return {"ids": [each.ids for each in tokenizer.encode_batch(batch["text"])]}
+
+    return data.map(tokenize, batched=True, remove_columns="text")
 
 
 def _collate(samples: list[Any]) -> Tensor:
+    if "ids" in samples[0]:
+        return torch.tensor([sample["ids"][:_WIDTH] for sample in samples]) / 128
     joined = bytearray("".join(sample["text"][:_WIDTH] for sample in samples), "ascii")
     return torch.frombuffer(joined, dtype=torch.uint8).view(-1, _WIDTH) / 128
 
 
-def _ours(files: list[str], steps: int, workers: int, **options: Any) -> Iterator[Any]:
+def _ours(stream: Callable[[], Any], steps: int, workers: int, **options: Any) -> Iterator[Any]:
     model = nn.Linear(_WIDTH, 1)
     learner = ss.Learner(model, torch.optim.SGD(model.parameters(), lr=1e-3))
     plan = ss.Plan(None, batch_size=_BATCH, steps=steps, shuffle_buffer=_BUFFER)
     options |= {"collate": _collate, "workers": workers, "progress": False}
-    with ss.Run(plan, _stream(files), state={"net": learner}, **options) as run:
+    with ss.Run(plan, stream(), state={"net": learner}, **options) as run:
         for step in run:
             step.update(learner, lambda batch: ss.Mean(model(batch) ** 2))
             yield step
 
 
-def _theirs(processes: int, files: list[str], steps: int, workers: int) -> Iterator[Any]:
+def _theirs(processes: int, stream: Callable[[], Any], steps: int, workers: int) -> Iterator[Any]:
     model: nn.Module = nn.Linear(_WIDTH, 1)
-    data = _stream(files)
+    data = stream()
     if processes > 1:
         dist.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model)
@@ -117,16 +130,20 @@ def _ask(name: str, processes: int, function: Callable[..., Any]) -> Any:
         return job.receive()[0]
 
 
-def _race(files: list[str], rows: int, processes: int, workers: int, repeats: int) -> Finding:
+def _race(
+    files: list[str], rows: int, processes: int, workers: int, repeats: int, tokenizes: bool
+) -> Finding:
     # Short of the end, where a buffer only drains.
     steps = max((len(files) * rows - 2 * _BUFFER) // _BATCH, 2 * _WARM_UP - 1)
-    loops = [partial(loop, files, steps, workers) for loop in (_ours, partial(_theirs, processes))]
+    stream = partial(_stream, files, tokenizes)
+    loops = [partial(loop, stream, steps, workers) for loop in (_ours, partial(_theirs, processes))]
     heats = [
         [_ask("a stream", processes, partial(_rate, f)) for f in loops] for _ in range(repeats)
     ]
+    form = Path(files[0]).suffix[1:] + " with a tokenizing `map`" * tokenizes
     ours, theirs = np.median(heats, axis=0)
     return Finding(
-        f"{Path(files[0]).suffix[1:]}, {processes} rank(s), {workers} worker(s)",
+        f"{form}, {processes} rank(s), {workers} worker(s)",
         f"{ours:,.0f} records/s against {theirs:,.0f}: {ours / theirs:.2f}",
         f"{_TARGET} or more",
         bool(ours / theirs >= _TARGET),
@@ -135,17 +152,17 @@ def _race(files: list[str], rows: int, processes: int, workers: int, repeats: in
 
 def _growth(files: list[str], rows: int) -> Finding:
     """One pass on one process, and then a resume near its end."""
-    steps = len(files) * rows // _BATCH
+    steps, stream = len(files) * rows // _BATCH, partial(_stream, files, False)
 
     def whole(folder: str, *_: Any) -> tuple[float, float]:
         start = time.perf_counter()
-        deque(_ours(files, steps - 2, 0, directory=folder), 0)
+        deque(_ours(stream, steps - 2, 0, directory=folder), 0)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         return time.perf_counter() - start, peak
 
     def resumed(folder: str, *_: Any) -> float:
         start = time.perf_counter()
-        deque(_ours(files, steps - 1, 0, directory=folder), 0)
+        deque(_ours(stream, steps - 1, 0, directory=folder), 0)
         return time.perf_counter() - start
 
     with tempfile.TemporaryDirectory() as folder:

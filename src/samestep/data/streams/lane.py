@@ -73,6 +73,9 @@ class Lane:
         self._place = place
         self._shards, self._own, self._base = shards, own, base
         self._reading: Reading | None = None
+        self._generators: RandomState
+        self._undrawn: Any = None
+        """Where the generators stood once the shard was open."""
         self._freeze = Freezer()
 
     def read(self, count: int, measure: Measure | None) -> Chunk:
