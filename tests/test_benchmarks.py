@@ -152,4 +152,4 @@ def test_stock_frameworks_are_exact_on_tidy_data_and_the_adapters_on_all():
 def test_streams_race_their_peer_and_grow(tmp_path):
     pytest.importorskip("datasets")
     findings = quick(tmp_path, "streams", 1)[1]["streams"]
-    assert [bool(finding["target"]) for finding in findings] == [True, True, False, False]
+    assert [bool(finding["target"]) for finding in findings] == [True] * 3 + [False] * 2

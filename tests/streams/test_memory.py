@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from argparse import Namespace
 from collections import Counter, defaultdict
 from functools import partial
 from itertools import chain, count
@@ -178,6 +179,9 @@ def test_only_what_is_both_changed_and_read_is_kept():
         (lambda each: next(numbers), "numbers"),
     ]:
         assert Memory([(function, False)]).kept == expected
+    options, other = Namespace(least=3), bytearray()
+    assert Memory([(lambda each: len(each) > options.least, True)]).kept is None
+    assert Memory([(lambda each: each not in other, True)]).kept == "other"
     growing = defaultdict(count().__next__)
     memory = Memory([(tallies, False), (function := lambda word: growing[word], False)])
     tallies("a")

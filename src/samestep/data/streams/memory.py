@@ -10,8 +10,10 @@ import inspect
 import random
 import re
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import PurePath
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType, SimpleNamespace
@@ -77,7 +79,10 @@ def _is_entered(value: Any) -> bool:
     kind = value if isinstance(value, type) else type(value)
     module = sys.modules.get(kind.__module__)
     is_compiled = kind.__module__ in sys.builtin_module_names
-    return kind is SimpleNamespace or (not is_compiled and is_users(module))
+    holds_settings = kind in (SimpleNamespace, Namespace) or (
+        is_dataclass(kind) and value is not kind
+    )
+    return holds_settings or (not is_compiled and is_users(module))
 
 
 def _mark(value: Any, depth: int) -> Any:
