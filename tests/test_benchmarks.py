@@ -27,7 +27,8 @@ def quick(folder, only, processes):
 
 
 def test_the_wait_for_a_save_is_measured_and_a_bad_link_refused(tmp_path):
-    [finding] = quick(tmp_path, "save", 1)[1]["save"]
+    finding, space, *_ = quick(tmp_path, "save", 1)[1]["save"]
+    assert "ten checkpoints" in space["what"]
     assert "The wait for a checkpoint" in finding["what"]
     assert "a rate such as 1gbit" in run("benchmarks", "--link", "fast").stderr
 

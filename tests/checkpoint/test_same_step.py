@@ -99,3 +99,33 @@ def test_load_weights_is_refused_once_the_step_has_moved_on_from_its_save(tmp_pa
             update(step)
             with pytest.raises(ss.SamestepError, match="changed the weights since its `save`"):
                 bias_in(tmp_path, checkpoint="best")
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_load_weights_ranks_this_steps_save_among_the_others(ranks, tmp_path, processes):
+    def load_in_each_step():
+        found, other = [], nn.Linear(1, 1)
+        with counting(tmp_path, steps=5) as (run, _, update):
+            for step, value in zip(run, [5, 3, 4, 9, 1], strict=True):
+                update(step)
+                step.save("best", by=value, keep=2)
+                best = ss.load_weights(other, tmp_path / "checkpoints/best")
+                assert (best.step, best.path.name) == (other.bias.item(), f"best-{best.step:08d}")
+                found.append((best.step, bias_in(tmp_path)))
+                assert value == 9 or bias_in(tmp_path, checkpoint=step.number) == step.number
+        return found
+
+    expected = [(1, 1), (2, 2), (2, 3), (2, 3), (5, 5)]
+    assert ranks(processes, load_in_each_step) == [expected] * processes
+
+
+def test_the_best_weights_are_not_saved_again_under_a_worse_value(tmp_path):
+    with counting(tmp_path, steps=3) as (run, model, update):
+        for step, value in zip(run, [1, 3, 2], strict=True):
+            update(step)
+            step.save("best", by=value, keep=2)
+            if step.is_last:
+                with pytest.warns(ss.SamestepWarning, match="that checkpoint is not written"):
+                    ss.load_weights(model, tmp_path, checkpoint="best")
+    found = [(each.step, each.value, bias_in(each.path)) for each in ss.checkpoints(tmp_path)]
+    assert found == [(1, 1, 1), (2, 3, 2), (3, None, 1)]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,8 @@ def load_weights(
         key, entry = _entry(kinds, key, path)
         nodes = _weights_in(files.read_tree(path)[entry], kinds[entry], entry, key, model)
         saved, whole = _read(found, nodes, model)
-    return Loaded(_load(model, saved, whole, key, path, strict=strict), step, path)
+    with nullcontext() if unwritten else pending.guarded():
+        return Loaded(_load(model, saved, whole, key, path, strict=strict), step, path)
 
 
 def _load(

@@ -1,7 +1,7 @@
 """Checkpoints that a step has asked for. They are written when it ends, but may be loaded now."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,23 +11,37 @@ class Pending(NamedTuple):
     """The kind of each entry of the state."""
     dump: Callable[[str], Any]
     """An entry's state, as the checkpoint would hold it."""
-    step: int = 0
-    folder: Path = Path()
+    step: int
+    folder: Path
 
 
 Finder = Callable[[str | None], Pending | None]
 """Takes a checkpoint's name, or None for the newest."""
 
+Guard = Callable[[], AbstractContextManager[None]]
+"""Encloses each change that `load_weights` makes to a model from another step's files."""
+
 _finders: dict[Path, Finder] = {}
+_guards: list[Guard] = []
 
 
 @contextmanager
-def offered(directory: Path, finder: Finder) -> Iterator[None]:
+def offered(directory: Path, finder: Finder, guard: Guard) -> Iterator[None]:
     _finders[resolved := directory.resolve()] = finder
+    _guards.append(guard)
     try:
         yield
     finally:
         _finders.pop(resolved, None)
+        _guards.remove(guard)
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    with ExitStack() as stack:
+        for guard in _guards:
+            stack.enter_context(guard())
+        yield
 
 
 def wait(directory: Path) -> None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.checkpoint import files, lock, pending
+from samestep.checkpoint import files, lock, pending, ranking
 from samestep.checkpoint.best import Score
+from samestep.checkpoint.mending import Mender
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.sharing import Borrowed
 from samestep.checkpoint.store import CheckpointStore, numbered
@@ -18,7 +19,7 @@ from samestep.data.feed import Feed
 from samestep.data.plan import membership
 from samestep.devices import accelerator
 from samestep.distributed.communicator import Communicator
-from samestep.errors import CheckpointError, raised_on_all_ranks
+from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.training.beginning import Beginning
 from samestep.training.entries import kinds_of
 from samestep.training.origin import Origin, run_of
@@ -121,7 +122,8 @@ class RunDirectory:
 
     def resume(self) -> Position:
         """Load the newest whole checkpoint, or else the one to branch from. On every rank."""
-        comm, origin, checkpoint = self._comm, self._origin, self._store.newest()
+        comm, origin = self._comm, self._origin
+        checkpoint = self._store.newest(Mender(self._store, self._state.dump, comm))
         resume = Resume(
             self._feed,
             self._state,
@@ -137,6 +139,7 @@ class RunDirectory:
             assert origin is not None
             checkpoint, self._branched_from = comm.from_main("finding `resume_from`", origin.find)
             resume.branch(checkpoint)
+            self.saver.follow(checkpoint)
             return Position(checkpoint.manifest["step"], False, True, run_of(checkpoint))
         step, self._branched_from = (
             checkpoint.manifest["step"],
@@ -148,6 +151,7 @@ class RunDirectory:
             )
         is_finished = checkpoint.manifest.get("finished", False) or step == self._plan.steps
         resume.go_on(checkpoint, is_finished=is_finished)
+        self.saver.follow(checkpoint)
         return Position(step, is_finished)
 
     @property
@@ -209,18 +213,38 @@ class RunDirectory:
         self.saver.wait()  # Its files may be wanted.
         if step is None:
             return None
-        asked = {each or numbered(step.number): at for each, at in step.saves.items()}
-        if not asked or (name is not None and name not in asked):
+        asked = ranking.answering(self._store, step.number, step.saves, step.scores, name)
+        if not asked:
             return None
-        if self._state.versions() not in (asked.values() if name is None else [asked[name]]):
+        if self._state.versions() not in [step.saves[each] for each in asked]:
             raise CheckpointError(
                 f"Step {step.number} has changed the weights since its `save`, and a checkpoint "
                 "holds those at the end of its step, so there is none to load yet. Call "
                 "`load_weights` in the next step, or below the `with` block."
             )
-        return pending.Pending(
-            kinds_of(self._state.entries), lambda key: self._state.entries[key].dump()
+        entries, folder = (
+            self._state.entries,
+            self._store.folder / asked.get(None, max(asked.values())),
         )
+        return pending.Pending(
+            kinds_of(entries), lambda key: entries[key].dump(), step.number, folder
+        )
+
+    @contextmanager
+    def loading(self, step: StepRecord | None) -> Iterator[None]:
+        """Around `load_weights`, whose weights must not be saved with the value of others."""
+        before = self._state.versions()
+        yield
+        if step is None or before == self._state.versions():
+            return
+        for name in list(step.scores):
+            if ranking.answering(self._store, step.number, [name], step.scores, None):
+                del step.saves[name], step.scores[name]
+                warn(
+                    f'`load_weights` has replaced the weights that `save("{name}", by=...)` was '
+                    f"to write when step {step.number} ends, so that checkpoint is not written. To "
+                    "keep it, load in the next step, or below the `with` block."
+                )
 
     def _facts(self, step: int) -> dict[str, Any]:
         plan = membership(self._plan) | {

@@ -267,7 +267,11 @@ class Run:
         if not self._is_finished:
             directory.expect_saves(done)
         stack.enter_context(
-            pending.offered(directory.path, lambda name: directory.unwritten(self._open_step, name))
+            pending.offered(
+                directory.path,
+                lambda name: directory.unwritten(self._open_step, name),
+                lambda: directory.loading(self._open_step),
+            )
         )
         stack.enter_context(signals.stop_requests(self._comm, "SIGTERM", "SIGINT", "SIGUSR1"))
         if self._comm.rank == 0 and done and not start.is_new_branch:
@@ -365,7 +369,8 @@ class Run:
             for_good=for_good,
             waits=waits,
         )
-        if not step or names != list(step.scores):  # One that is not among the best is not written.
+        # One that is not among the best is not written.
+        if not step or set(names) - step.scores.keys():
             self._saved_step = self._finished_steps
 
     def _stop_if_asked(self, step: StepRecord | None) -> None:
