@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 from click.testing import CliRunner
-from torch.utils.data import ChainDataset
+from torch.utils.data import ChainDataset, ConcatDataset
 
 import samestep as ss
 from samestep.cli.plan import plan
@@ -133,8 +133,6 @@ def test_trainer(kind, ranks, tmp_path):
 
 
 def tuned(folder, method, form, resume=None, **keywords):
-    from torch.utils.data import ConcatDataset
-
     from tests.trl_adapter.support import dataset, trainer_of
 
     parts = [dataset("text" if method == "SFT" else "pairs", *each) for each in ((14, 0), (5, 2))]
@@ -166,3 +164,41 @@ def test_the_plan_command():
     assert found["sources"] == [{"samples": 60}, {"samples": 60}]
     assert "Plan([None, None]" in CliRunner().invoke(plan, flags).output
     assert "does not go with --stream" in CliRunner().invoke(plan, f"{flags} --samples 9").output
+
+
+def gaining(rows, sources, is_streamed):
+    parts = [picked(rows, numbers) for numbers in (range(9), range(9, 18), range(18, 23))][:sources]
+    data = ChainDataset(list(map(ss.Stream, parts))) if is_streamed else ConcatDataset(parts)
+    mix = [1, 1] if sources == 2 else {1: [1, 1, 0], 8: [3, 3, 4]}
+    return data, {"batch_size": 11, "mix": mix, "seed": 0}
+
+
+def gained_in_lightning(folder, sources, is_streamed, resume=None):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.lightning_adapter.fitting import Tagging, fit, loader
+
+    data, options = gaining(DATA, sources, is_streamed)
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=7, save_top_k=-1)
+    more = {"resume": resume and folder / "step=7.ckpt", "callbacks": [saver], "max_steps": STEPS}
+    return fit(Tagging(), loader(data), options, **more)[0]
+
+
+def gained_in_trainer(folder, sources, is_streamed, resume=None):
+    from tests.transformers_adapter.support import records, tagging_trainer
+
+    data, options = gaining(records(SENTENCES), sources, is_streamed)
+    args = {"max_steps": STEPS, "save_strategy": "steps", "save_steps": 7}
+    trainer = tagging_trainer(folder, SENTENCES, args, **options)
+    trainer.train_dataset = data
+    trainer.train(resume and str(folder / "checkpoint-7"))
+    return dict(trainer.model.state_dict())
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("train", [gained_in_lightning, gained_in_trainer])
+def test_a_resume_gains_a_source(train, is_streamed, ranks, tmp_path):
+    pytest.importorskip("lightning" if train is gained_in_lightning else "transformers")
+    ranks(1, train, tmp_path, 2, is_streamed)
+    found = ranks(2, train, tmp_path, 3, is_streamed, resume=True)[1]
+    reference.assert_close(found, ranks(1, train, tmp_path / "whole", 3, is_streamed)[0])
