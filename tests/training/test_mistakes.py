@@ -534,6 +534,16 @@ def test_a_model_outside_the_state_is_evaluated_in_eval_mode(way):
     assert_close((teacher.state_dict(), [each.training for each in teacher.modules()]), before)
 
 
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+def test_scripted_and_exported_models_are_evaluated():
+    teacher, plain = net(nn.Dropout()), net(nn.Identity())
+    expected = (plain(X) - X[:, :2]).square().mean().item()
+    frozen = torch.jit.freeze(torch.jit.script(plain).eval())
+    for other in (torch.jit.script(teacher), frozen, torch.export.export(plain, (X,)).module()):
+        assert_close(ss.evaluate(net(), X, squares(other))["loss"], expected)
+
+
 def test_dropout_that_the_function_switches_on_stays_on(ranks):
     def evaluate(rows):
         model, other = net(), net(nn.Dropout()).eval()

@@ -35,14 +35,18 @@ class _Search:
         self._queue = deque(functions)
         # The user's own code may be installed too.
         self._packages = {_package_of(getattr(each, "func", each)) for each in self._queue}
-        self._seen: dict[int, Any] = {}
-        self._add(known)
-        for _ in range(_MOST_OBJECTS):
-            if not self._queue:
-                break
+        self._seen: dict[int, Any] = {id(module): module for module in known.all}
+        self._follow()
+        self._add(known)  # Afterwards, so that a large model does not use up the search.
+        self._follow()
+
+    def _follow(self) -> None:
+        most = len(self._seen) + _MOST_OBJECTS
+        while self._queue and len(self._seen) < most:
             if id(value := self._queue.popleft()) not in self._seen:
                 self._seen[id(value)] = value
                 self._queue.extend(filter(gc.is_tracked, self._held_by(value)))
+        self._queue.clear()
 
     def _add(self, modules: Modules) -> None:
         self._seen |= {id(module): module for module in modules.all}
@@ -53,8 +57,10 @@ class _Search:
     def _held_by(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, nn.Module):
-            self.found.append(value)
-            self._add(Modules([value]))
+            modules = Modules([value])
+            if all(hasattr(each, "training") for each in modules.all):  # `jit.freeze` removes it.
+                self.found.append(value)
+            self._add(modules)
             return ()
         if issubclass(kind, FunctionType):
             own = [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
