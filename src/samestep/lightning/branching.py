@@ -12,19 +12,14 @@ from typing import Any
 from samestep.distributed.communicator import Communicator
 from samestep.errors import InputError
 from samestep.integrations.lineage import Lineage
-from samestep.lightning import compat
 from samestep.lightning.clock import Clock
+from samestep.lightning.folders import log_folders, savers
 
 
 def refuse_parents_logs(trainer: Any, lineage: Lineage, comm: Communicator) -> None:
     """Call on every rank before the loggers start, since CSVLogger then deletes its old file."""
-    loggers = compat.module_of(trainer, "loggers")
-    kinds = loggers.CSVLogger, loggers.TensorBoardLogger
-
-    def folders() -> list[str]:
-        return [each.log_dir for each in trainer.loggers if isinstance(each, kinds)]
-
-    lineage.refuse_parents(comm.from_main("the loggers' folders", folders), _homes)
+    own = comm.from_main("the loggers' folders", lambda: log_folders(trainer))
+    lineage.refuse_parents(own, _homes)
 
 
 def restore(
@@ -38,7 +33,7 @@ def restore(
 ) -> None:
     """Stands where a fit loads its checkpoint. By then each ModelCheckpoint knows its folder."""
     if asked is not None or not trainer.global_step:  # Or it is a second `fit`, which goes on.
-        own = [each.dirpath for each in _savers(trainer) if each.dirpath]
+        own = [each.dirpath for each in savers(trainer) if each.dirpath]
         lineage.refuse_parents(own, _homes)
         files = (file for folder in own for file in Path(folder).glob("*.ckpt"))
         asked = lineage.choose(comm, asked, lambda: _newest(files), _latest)
@@ -47,7 +42,7 @@ def restore(
 
 def forget_parents_files(trainer: Any, states: MutableMapping[str, Any]) -> None:
     """A ModelCheckpoint would name them as its best, and delete them when it has better ones."""
-    for callback in _savers(trainer):
+    for callback in savers(trainer):
         states.pop(callback.state_key, None)
 
 
@@ -82,11 +77,6 @@ def length_of(trainer: Any) -> float:
     """The run's steps. Every rank must call."""
     steps: float = trainer.estimated_stepping_batches
     return math.inf if steps < 0 else steps
-
-
-def _savers(trainer: Any) -> list[Any]:
-    kind = compat.module_of(trainer, "callbacks").ModelCheckpoint
-    return [each for each in trainer.callbacks if isinstance(each, kind)]
 
 
 def _homes(given: str) -> list[str]:

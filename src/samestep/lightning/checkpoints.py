@@ -8,14 +8,17 @@ from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
 from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
+from samestep.integrations.recording import has_record
 from samestep.integrations.settings import Settings
 from samestep.lightning import branching, compat, resume
 from samestep.lightning.epoch import Epoch
+from samestep.lightning.folders import record_folder
 from samestep.lightning.loaders import Notify
 from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
 from samestep.lightning.steps import LightningStepInput, StepLoader
 from samestep.lightning.training import Training
+from samestep.record.facts import Trained
 
 _MIDWAY = (
     "in the middle of a manual `training_step`: a resumed fit would make that step's first "
@@ -48,6 +51,7 @@ class Checkpoints:
         self._logged_ahead: Mapping[str, Any] | None = None
         """The same, if its logs hold the coming step already."""
         self._logged_step = 0
+        self._record_folder: str | None = None
 
     def additions(self, steps: StepLoader, *, is_whole: bool) -> dict[str, Any]:
         """`is_whole` is False for a checkpoint of the weights alone."""
@@ -55,6 +59,7 @@ class Checkpoints:
         own |= self._lineage.dump()
         if not is_whole:
             return {"samestep": own}
+        self._training.recording.flush()
         own |= steps.feed.position(trainer.global_step)
         if self._training.is_midway:
             if not compat.is_failing(trainer):
@@ -70,6 +75,7 @@ class Checkpoints:
             "waiting": [c.state_key for c in trainer.callbacks if compat.is_waiting_to_save(c)],
             "settings": self._settings.dump(),
             "skipped": self._training.skipped,
+            "record": self._record_folder,
             "epochs": steps.feed.plan.epochs,
             "gradients": self._training.gradients_to_save(),
         }
@@ -141,6 +147,7 @@ class Checkpoints:
         state, self._loaded = self._loaded, None
         clock.start_training()
         self._settings.note_training()
+        self._open_record(steps, state and state.get("record"))
         if state is None:
             return
         self._training.load_gradients(state.get("gradients", {}))
@@ -155,6 +162,23 @@ class Checkpoints:
         self._logged_ahead = state if state["is_step_logged"] else None
         if state["due"]:
             resume.make_up(trainer, clock, state["due"], lambda: self._last_batch(steps))
+
+    def _open_record(self, steps: StepLoader, earlier: str | None) -> None:
+        """By default each fit gets a new folder, so a resume brings the `earlier` steps along."""
+        trainer = self._trainer
+
+        def own_folder() -> str | None:
+            folder = record_folder(trainer)
+            is_parents = self._lineage.parent and folder and folder == earlier
+            return None if is_parents and has_record(str(folder)) else folder
+
+        if folder := self._comm.from_main("the record's folder", own_folder):
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            precision = str(trainer.precision)
+            trained = Trained(trainer.lightning_module, trainer.optimizers, schedulers, precision)
+            done = steps.sampler.last_number()
+            self._training.recording.open(folder, steps.feed, done, trained, earlier)
+        self._record_folder = folder
 
     def after_training_step(self) -> None:
         self._logged_step, self._loaded = self._trainer.global_step + 1, None

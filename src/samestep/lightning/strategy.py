@@ -20,6 +20,7 @@ from samestep.errors import InputError, raised_on_all_ranks, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.lineage import Lineage
 from samestep.integrations.plans import require_no_gap
+from samestep.integrations.recording import Recording
 from samestep.integrations.steps import adapter_settings
 from samestep.lightning import branching, compat, upstream
 from samestep.lightning.automatic import Automatic
@@ -218,7 +219,8 @@ class SameStep(Ranks):
 
     def _run_fit(self, run: Any) -> None:
         assert self._checkpoints is not None
-        with stop_requests(self._comm):
+        with stop_requests(self._comm), ExitStack() as stack:
+            stack.push(lambda _, error, __: self._recording.close(error))
             self._checkpoints.run_fit(run)
 
     def setup(self, trainer: Any) -> None:
@@ -232,12 +234,13 @@ class SameStep(Ranks):
                 self.model = sync.apply(self.model)
         self._plain.setup(self, trainer)
         if trainer.state.fn == "fit":
+            self._recording = Recording(self._comm, self._lineage)
             self._training = self._new_training(trainer)
             shared = self._evaluations.in_fit, self._comm, self._notify
             self._checkpoints = Checkpoints(trainer, self._training, *shared, self._lineage)
 
     def _new_training(self, trainer: Any) -> Automatic | Manual:
-        shared = trainer, self._comm, self._counter, self._settings, self._notify
+        shared = trainer, self._comm, self._counter, self._settings, self._notify, self._recording
         if trainer.lightning_module.automatic_optimization:
             return Automatic(*shared, loss=self._loss, undo=self._undo)
         if self._loss is not None:
@@ -331,9 +334,11 @@ class SameStep(Ranks):
         is_manual = isinstance(self._training, Manual)
         refuse_other_optimization(trainer, is_manual=is_manual)
         done = trainer.global_step
+        samples = step.feed.step(step.number).samples
         step.begin(args[0])
         output = self._training.run(step, lambda batch: run(batch, *args[1:], **kwargs))
         refuse_other_optimization(trainer, is_manual=is_manual)
+        self._recording.end_step(samples)
         self._checkpoints.after_training_step()
         self._log_sources(step, done)
         if is_manual:

@@ -9,6 +9,7 @@ from torch import Tensor
 from samestep.distributed.communicator import Communicator
 from samestep.engine.step_engine import Settings
 from samestep.engine.step_gradient import StepGradient
+from samestep.integrations.recording import Recording
 from samestep.integrations.steps import AdaptedEngine
 from samestep.lightning import compat
 from samestep.lightning.counting import Counter
@@ -23,8 +24,15 @@ class Training:
     """The state of one `fit`, whoever steps the optimizers."""
 
     def __init__(
-        self, trainer: Any, comm: Communicator, count: Counter, settings: Settings, notify: Notify
+        self,
+        trainer: Any,
+        comm: Communicator,
+        count: Counter,
+        settings: Settings,
+        notify: Notify,
+        recording: Recording,
     ) -> None:
+        self.recording = recording
         self.resumed: Any = {"values": {}, "metrics": {}}
         """What the epoch had logged before this `fit`, should it start within one."""
         self.is_in_pass = False
@@ -79,6 +87,8 @@ class Training:
                 )
         finally:
             self.is_in_pass = False
+        by_norm = self._trainer.gradient_clip_algorithm in (None, "norm")
+        self.recording.add_update(gradient, self._trainer.gradient_clip_val if by_norm else None)
         self._count.note_denominators(
             gradient.totals.terms["loss"].denominators.values(), step.rows
         )

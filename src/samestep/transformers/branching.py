@@ -8,7 +8,9 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 
 from samestep.distributed.communicator import Communicator
+from samestep.errors import warn
 from samestep.integrations.lineage import Lineage
+from samestep.integrations.recording import has_record
 
 _NAME = re.compile(r"checkpoint-(\d+)")
 
@@ -18,11 +20,19 @@ def checkpoint_to_load(lineage: Lineage, comm: Communicator, asked: Any, folder:
     lineage.refuse_parents([folder], _homes)
     if lineage.is_branch and isinstance(asked, bool):
         asked = None  # A branch takes its own latest anyway, and at first it has none.
+    if asked is True and comm.from_main("`output_dir`", lambda: _has_only_a_record(folder)):
+        # Scripts resume if the directory holds anything, and Trainer would find no checkpoint.
+        warn(f"The earlier run in {folder} saved no checkpoint, so this one begins at step 1.")
+        asked = None
     return lineage.choose(comm, asked, lambda: _latest_in(folder), _latest)
 
 
 def run_of(checkpoint: str) -> Path:
     return Path(os.path.abspath(checkpoint)).parent
+
+
+def _has_only_a_record(folder: str) -> bool:
+    return has_record(folder) and len(os.listdir(folder)) == 1
 
 
 def _homes(given: str) -> list[str]:

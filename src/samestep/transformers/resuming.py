@@ -18,7 +18,9 @@ from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
+from samestep.record.facts import Trained
 from samestep.transformers import compat
+from samestep.transformers.branching import run_of
 from samestep.transformers.stepping import Stepper
 
 _PLAN_FILE = "samestep_plan.json"
@@ -28,7 +30,7 @@ _RESUME_FILE = "samestep_resume.json"
 class Checkpoints(TrainerCallback):
     """Those of one call of `train`."""
 
-    def __init__(self, trainer: Any, stepper: Stepper, lineage: Lineage) -> None:
+    def __init__(self, trainer: Any, stepper: Stepper, lineage: Lineage, directory: str) -> None:
         self.is_due = False
         """Whether the resumed checkpoint was saved before an evaluation, or its epoch's end."""
         self.is_epoch_over = False
@@ -38,6 +40,9 @@ class Checkpoints(TrainerCallback):
         self._trainer = trainer
         self._stepper = stepper
         self._lineage = lineage
+        self._directory = directory
+        self._earlier: Path | None = None
+        """The directory of the run whose checkpoint was loaded."""
         self._plan = stepper.feed.plan
         self._saved: dict[str, Any] = {}
         self._settings: Settings | None = None
@@ -63,6 +68,18 @@ class Checkpoints(TrainerCallback):
                 settings.require_same(self._saved["settings"])
             compat.set_last_logged_step(self._trainer, self._saved["last_logged_step"])
         settings.note_training()
+        trainer, stepper = self._trainer, self._stepper
+        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else None
+        trained = Trained(trainer.model, [self._optimizer], [trainer.lr_scheduler], precision)
+        done = state.global_step
+        stepper.recording.open(self._directory, stepper.feed, done, trained, self._earlier)
+
+    @property
+    def _optimizer(self) -> Any:
+        optimizer = self._trainer.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        return optimizer
 
     @contextmanager
     def loading_optimizer(self) -> Iterator[None]:
@@ -84,10 +101,7 @@ class Checkpoints(TrainerCallback):
     def note_settings(self) -> Settings:
         """Call before the optimizer's state is loaded."""
         if self._settings is None:
-            optimizer = self._trainer.optimizer
-            while isinstance(optimizer, AcceleratedOptimizer):
-                optimizer = optimizer.optimizer
-            self._settings = Settings([optimizer], [self._trainer.lr_scheduler])
+            self._settings = Settings([self._optimizer], [self._trainer.lr_scheduler])
         return self._settings
 
     def save(self, folder: str) -> None:
@@ -111,7 +125,7 @@ class Checkpoints(TrainerCallback):
         """Call once Trainer's state is loaded. Returns the epoch to go on in, or `epochs`."""
         state, plan = self._trainer.state, self._plan
         done = state.global_step
-        path = Path(folder, _PLAN_FILE)
+        path, self._earlier = Path(folder, _PLAN_FILE), run_of(folder)
         saved = json.loads(path.read_text()) if path.exists() else {}
         self._lineage.load(saved, done)
         if self._lineage.parent:

@@ -18,6 +18,7 @@ from samestep.engine.findings import COUPLED, Finding
 from samestep.engine.step_engine import Settings
 from samestep.errors import InputError
 from samestep.integrations.plans import warn_of_long_schedule
+from samestep.integrations.recording import Recording
 from samestep.integrations.steps import AdaptedEngine
 from samestep.losses.totals import Result
 from samestep.modules.snapshot import Snapshot
@@ -36,7 +37,10 @@ _ROUTER_LOSS = Finding(
 class Stepper(TrainerCallback):
     """It comes first among the callbacks, so that the others see the plan's epoch."""
 
-    def __init__(self, feed: Feed, comm: Communicator, settings: Settings) -> None:
+    def __init__(
+        self, feed: Feed, comm: Communicator, settings: Settings, recording: Recording
+    ) -> None:
+        self.recording = recording
         self.feed = feed
         self.comm = comm
         self.epoch_is_over = True
@@ -74,6 +78,7 @@ class Stepper(TrainerCallback):
         samples = self.feed.step(state.global_step).samples
         state.epoch = _epochs_after(self.feed.plan, samples)
         self.epoch_is_over = samples.ends_epoch
+        self.recording.end_step(samples)
         self.feed.end_step(state.global_step)
 
     def backward(
@@ -100,6 +105,7 @@ class Stepper(TrainerCallback):
             gradient = self._engine.gradient(
                 step, loss, model, trainer.optimizer, scaler, limit, owners, counts=objective.counts
             )
+            self.recording.add_update(gradient, max(trainer.args.max_grad_norm, 0))
             result = gradient.totals.result()
             if before and gradient.applies:
                 self._settle(step, objective, result, before, model)

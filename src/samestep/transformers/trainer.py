@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +24,7 @@ from samestep.data.prefetch import Workers
 from samestep.data.ramp import Ramp
 from samestep.data.source import Source
 from samestep.data.streams.stream import is_stream
+from samestep.distributed.communicator import Communicator
 from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
 from samestep.engine.layout import Limits, make_feed
@@ -31,6 +32,7 @@ from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.lineage import Lineage
 from samestep.integrations.plans import source_sizes
+from samestep.integrations.recording import Recording
 from samestep.integrations.steps import adapter_settings
 from samestep.integrations.streams import open_streams
 from samestep.losses.terms import Joint, Loss, require_loss
@@ -151,6 +153,7 @@ class SameStepTrainer(Trainer):
         for name in settings.taken_by_later_bases(type(self), SameStepTrainer, own):
             trainer_keywords[name], own[name] = own[name], None
         self._lineage = Lineage(**own)
+        self._recording, self._directory = Recording(Communicator(), self._lineage), ""
         self._stepper: Stepper | None = None
         self._objective: Objective | None = None
         self._training_step: Callable[..., Any] | None = None
@@ -206,7 +209,10 @@ class SameStepTrainer(Trainer):
                 compat.replaced(handler, "call_event", call),
                 compat.replaced(self, "training_step", self._whole_step),
                 sharding.training(self),
+                ExitStack() as stack,
             ):
+                self._recording = recording = Recording(comm, self._lineage)
+                stack.push(lambda _, error, __: recording.close(error))
                 self._directory = compat.output_dir(self, trial)
                 checkpoint = checkpoint_to_load(self._lineage, comm, asked, self._directory)
                 output = super().train(checkpoint, trial, *args, **kwargs)
@@ -221,8 +227,9 @@ class SameStepTrainer(Trainer):
         self._close_stepper()
         feed = self._make_feed(dataloader)
         self._objective = self._make_objective()
-        self._stepper = Stepper(feed, settings.joined_communicator(args), self._settings)
-        self._checkpoints = Checkpoints(self, self._stepper, self._lineage)
+        comm = settings.joined_communicator(args)
+        self._stepper = Stepper(feed, comm, self._settings, self._recording)
+        self._checkpoints = Checkpoints(self, self._stepper, self._lineage, self._directory)
         self.callback_handler.callbacks[:0] = [self._stepper, self._checkpoints]
         plan, batch_size = feed.plan, self.get_total_train_batch_size(args)
         epochs = 1
@@ -330,6 +337,8 @@ class SameStepTrainer(Trainer):
         )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self._stepper and _internal_call:
+            self._stepper.recording.flush()
         super().save_model(output_dir, _internal_call)
         if self._stepper and output_dir and _internal_call and self.args.should_save:
             self._checkpoints.save(output_dir)

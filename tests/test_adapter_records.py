@@ -1,0 +1,52 @@
+"""The record that the adapters keep for `samestep compare`."""
+
+import numpy as np
+import pytest
+from lightning.pytorch.loggers import CSVLogger
+
+from samestep import SamestepWarning
+from samestep.record.files import read_attempts, read_updates
+from tests.lightning_adapter import test_branch as lightning
+from tests.transformers_adapter import test_branch as transformers
+
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:The dirpath has")
+
+
+def with_lightning(folder, rows=3, seed=0, resume=None, **keywords):
+    logger = CSVLogger(folder.parent, name="", version=folder.name)
+    options = {"logger": logger, "max_steps": 6, "gradient_clip_val": 0.1}
+    resume = resume and resume / "checkpoints" / "step=4.ckpt"
+    lightning.run(None, micro_batch=rows, seed=seed, resume=resume, options=options, **keywords)
+
+
+def with_trainer(folder, rows=3, seed=0, resume=None, **keywords):
+    args = {"per_device_train_batch_size": rows, "max_grad_norm": 0.1}
+    transformers.run(folder, args, resume and str(resume / "checkpoint-4"), seed=seed, **keywords)
+
+
+def assert_same_steps(folder, other):
+    (own, is_whole), (others, _) = read_updates(folder), read_updates(other)
+    assert is_whole
+    assert own["step"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert own["contents"].all()
+    for name in ("indices", "contents", "loss", "norm", "settings", "sketch"):
+        np.testing.assert_allclose(own[name], others[name], atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("train", [with_lightning, with_trainer])
+def test_twins_have_one_record_and_another_seed_another(tmp_path, ranks, train):
+    train(tmp_path / "a", config={"width": 8})
+    assert read_attempts(tmp_path / "a")[0]["config"] == {"width": 8}
+    ranks(2, train, tmp_path / "twin", 2)
+    assert_same_steps(tmp_path / "twin", tmp_path / "a")
+    train(tmp_path / "resumed", 5, resume=tmp_path / "a", config={"width": 8})
+    assert_same_steps(tmp_path / "resumed", tmp_path / "a")
+    train(tmp_path / "other", seed=1)
+    with pytest.raises(AssertionError, match="Not equal"):
+        assert_same_steps(tmp_path / "other", tmp_path / "a")
+
+
+def test_a_record_alone_does_not_fail_a_script_that_resumes_from_any_file(tmp_path):
+    transformers.run(tmp_path, {"save_strategy": "no", "max_steps": 1})
+    with pytest.warns(SamestepWarning, match="saved no checkpoint"):
+        assert len(transformers.run(tmp_path, resume=any(tmp_path.iterdir()))[1]) == 6
