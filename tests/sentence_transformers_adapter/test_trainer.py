@@ -280,6 +280,9 @@ def test_a_loss_keeps_its_counter_and_its_bank_through_a_resume(tmp_path):
     assert_same(unbroken, expected, names=LOGGED)
     resumed = ours(tmp_path / "later", Banked, data, args, batch_size=6, micro_batch=2)
     assert_same(outcome(resumed, resume_from_checkpoint=f"{tmp_path}/checkpoint-2"), unbroken)
+    origin = tmp_path / "checkpoint-2"
+    branch = ours(tmp_path / "branch", Banked, data, args, batch_size=6, resume_from=origin)
+    assert_same(outcome(branch), unbroken)
 
 
 def test_a_resume_on_another_layout(tmp_path, ranks):

@@ -58,3 +58,19 @@ def test_sources_that_trl_cannot_read_as_one(tmp_path, second, message):
     data = ConcatDataset([dataset("text", 4, 0), second or dataset("completion", 4, 0)])
     with pytest.raises(SamestepError, match=message):
         trainer_of(tmp_path, "SFT", RUN, 2, train_dataset=data, **MIXED)
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_a_branch_takes_another_mix_from_its_step_on(tmp_path, method):
+    def train(name, mix, **more):
+        data = ConcatDataset(sources(method))
+        more |= {"train_dataset": data, "batch_size": 4, "mix": mix}
+        trainer = trainer_of(tmp_path / name, method, RUN, 2, **more)
+        trainer.train()
+        return dict(trainer.model.state_dict())
+
+    staged, origin = {1: [0.6, 0.4], 3: [0.1, 0.9]}, tmp_path / "parent" / "checkpoint-2"
+    train("parent", [0.6, 0.4])
+    assert_close(train("branch", staged, resume_from=origin), train("whole", staged), 0)
+    with pytest.raises(SamestepError, match=r"mix was \[0.6, 0.4\], now \[0.1, 0.9\]"):
+        train("other", [0.1, 0.9], resume_from=origin)
