@@ -147,7 +147,7 @@ class Checkpoints:
         state, self._loaded = self._loaded, None
         clock.start_training()
         self._settings.note_training()
-        self._open_record(steps, state and state.get("record"))
+        self._open_record(steps, state.get("record") if state else None)
         if state is None:
             return
         self._training.load_gradients(state.get("gradients", {}))

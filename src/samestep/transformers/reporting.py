@@ -26,7 +26,7 @@ def showing_run(args: Any, keywords: Mapping[str, Any], config: Config | None) -
 
 def _with(args: Any, sizes: dict[str, int | str], config: Config) -> dict[str, Any]:
     """A key that is also an argument's name, with another value, must not hide that."""
-    own = type(args).to_dict(args) | sizes
+    own: dict[str, Any] = type(args).to_dict(args) | sizes
     return own | {k if own.get(k, v) == v else f"config.{k}": v for k, v in config.items()}
 
 
