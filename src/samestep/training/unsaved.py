@@ -168,7 +168,8 @@ def _holders(objects: list[Any]) -> list[Any]:
 
 
 def _kinds_of(base: type) -> list[type]:
-    return [base, *(kind for each in base.__subclasses__() for kind in _kinds_of(each))]
+    direct: list[type] = base.__subclasses__()
+    return [base, *(kind for each in direct for kind in _kinds_of(each))]
 
 
 def _has_step(kind: type) -> bool:
