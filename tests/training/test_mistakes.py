@@ -431,6 +431,8 @@ class Unfreezing(Forgotten):
         super().__init__(wrapper)
 
     def trained(self):
+        if self.how == "named":
+            return self.model[2].named_parameters("2")
         return self.model.parameters() if self.how == "flag" else super().trained()
 
     def make(self):
@@ -444,14 +446,18 @@ class Unfreezing(Forgotten):
     def before(self, step):
         if step.number == 5 or (self.when == ">=" and step.number > 5):
             self.model[0].requires_grad_()
-            if self.how == "group" and len(self.optimizer.param_groups) == 1:
+            if self.how != "flag" and len(self.optimizer.param_groups) == 1:
                 self.add_group()
 
     def add_group(self):
-        group = {"params": self.model[0].parameters(), "lr": 0.05, "initial_lr": 0.05}
+        layer = self.model[0]
+        held = layer.named_parameters("0") if self.how == "named" else layer.parameters()
+        group = {"params": held, "lr": 0.05, "initial_lr": 0.05}
         self.optimizer.add_param_group(group | {"name": "body"})
         if self.scheduler:
             self.scheduler.base_lrs.append(0.05)
+        if self.schedule == "function":
+            self.scheduler.lr_lambdas.append(self.scheduler.lr_lambdas[0])
 
 
 @pytest.mark.parametrize(
@@ -462,6 +468,7 @@ class Unfreezing(Forgotten):
         ("group", "==", None, "fsdp"),
         ("group", ">=", "steps", "plain"),
         ("group", "==", "cosine", "plain"),
+        ("named", "==", "function", "plain"),
     ],
 )
 def test_a_loop_that_unfreezes_resumes_on_any_layout(ranks, tmp_path, how, when, schedule, wrapper):
@@ -472,6 +479,17 @@ def test_a_loop_that_unfreezes_resumes_on_any_layout(ranks, tmp_path, how, when,
     ranks(2, train, wrapper, 5, micro_batch=1)
     ranks(3, train, wrapper, 7, audit=True)
     assert_close(train("plain", None, micro_batch=5), Unfreezing(how, when, schedule).by_hand())
+
+
+def test_a_function_that_the_loop_gave_the_scheduler_is_not_guessed(tmp_path):
+    class NewFunction(Unfreezing):
+        def add_group(self):
+            super().add_group()
+            self.scheduler.lr_lambdas[1] = lambda n: 1 / (1 + min(n, 7))
+
+    NewFunction("group", "==", "function").train(tmp_path, stop_after=6)
+    with pytest.raises(ss.SamestepError, match="gave the scheduler a new function"):
+        NewFunction("group", "==", "function").train(tmp_path)
 
 
 def noisy():

@@ -145,6 +145,7 @@ class LearnerEntry(ModuleEntry):
                 {"type": type(each).__name__} | settings.function_values(each, learner.updates)
                 for each in learner.schedulers
             ],
+            "functions": [_first_places(_functions(each)) for each in learner.schedulers],
             "updates": learner.updates,
             "update": {"clip_norm": repr(learner.clip_norm), "precision": learner.precision},
         }
@@ -160,7 +161,18 @@ class LearnerEntry(ModuleEntry):
             if own == groups[: made["groups (length)"]]:
                 for names in groups[len(own) :]:
                     if by_name.keys() >= set(names):
-                        optimizer.add_param_group({"params": [by_name[name] for name in names]})
+                        has_names = "param_names" in optimizer.param_groups[0]
+                        held = [(n, by_name[n]) if has_names else by_name[n] for n in names]
+                        optimizer.add_param_group({"params": held})
+        for functions, places in self._functions_with(facts):
+            for place in places[len(functions) :]:
+                if place >= len(functions):
+                    break
+                functions.append(functions[place])
+
+    def _functions_with(self, facts: Facts) -> list[tuple[list[Any], list[int]]]:
+        own = map(_functions, self.value.schedulers)
+        return [pair for pair in zip(own, facts.get("functions", []), strict=False) if pair[0]]
 
     def differences(self, facts: Facts, saved: Any) -> list[str]:
         learner, found = self.value, super().differences(facts, saved)
@@ -169,7 +181,13 @@ class LearnerEntry(ModuleEntry):
         return found + _type_differences("optimizers", facts, learner.optimizers)
 
     def scheduler_differences(self, facts: Facts) -> list[str]:
-        return _type_differences("schedulers", facts, self.value.schedulers)
+        found = _type_differences("schedulers", facts, self.value.schedulers)
+        if any(len(own) < len(places) for own, places in self._functions_with(facts)):
+            found.append(
+                "the loop gave the scheduler a new function, which no checkpoint holds; make its "
+                "group before the scheduler, with the parameters still frozen"
+            )
+        return found
 
     def schedule_differences(self, facts: Facts) -> list[str]:
         return [
@@ -188,6 +206,15 @@ def _type_differences(role: str, facts: Facts, own: list[Any]) -> list[str]:
 
 def kinds_of(entries: Mapping[str, Entry]) -> dict[str, str]:
     return {name: entry.kind for name, entry in entries.items()}
+
+
+def _functions(scheduler: Any) -> list[Any]:
+    """LambdaLR's own list, with one for each group."""
+    return getattr(scheduler, "lr_lambdas", [])
+
+
+def _first_places(items: list[Any]) -> list[int]:
+    return [items.index(item) for item in items]
 
 
 def make_entry(name: str, value: Any) -> Entry:
