@@ -16,8 +16,9 @@ from samestep.modules.wrappers import Modules, plain_name
 class Unfrozen:
     """For one loss's updates: another may freeze these parameters for its own, as in a GAN."""
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], exempt: Iterable[Tensor] = ()) -> None:
         """Make it before a resume, which would unfreeze what the loop had."""
+        self._exempt = list(exempt)
         self._always = {id(each): each for each in parameters if each.requires_grad}
         self._suspects: list[Tensor] = []
 
@@ -26,7 +27,7 @@ class Unfrozen:
 
     def begin(self, parameters: Sequence[Tensor], held: Iterable[Tensor]) -> None:
         """Before a step, with the modules' parameters and those that any optimizer holds."""
-        known, self._suspects = set(map(id, held)), []
+        known, self._suspects = {*map(id, held), *map(id, self._exempt)}, []
         if known.issuperset(map(id, parameters)):
             return
         for parameter in parameters:

@@ -14,6 +14,7 @@ from samestep.engine.job import Job
 from samestep.engine.loss_scale import scale_of
 from samestep.engine.step_engine import Settings, StepEngine
 from samestep.engine.step_gradient import StepGradient
+from samestep.engine.unfrozen import Unfrozen
 from samestep.errors import InputError
 from samestep.losses.terms import Loss
 from samestep.modules.wrappers import Modules, distinct
@@ -35,6 +36,8 @@ class AdaptedEngine:
         self.parameters: list[Tensor] = []
         """The model's and the optimizer's in the latest step, each once."""
         self.is_clipped = self.is_all_in_model = False
+        self.unfrozen: Unfrozen | None = None
+        """Set it when training begins, before a hook can unfreeze anything."""
 
     @property
     def is_sharded(self) -> bool:
@@ -79,6 +82,8 @@ class AdaptedEngine:
         self.is_all_in_model = len(own) == len(self.parameters)
         if not any(parameter.requires_grad for parameter in self.parameters):
             raise InputError("No parameter requires a gradient. Unfreeze those that should learn.")
+        if self.unfrozen:
+            self.unfrozen.begin(own, held)
         scale = scale_of(scaler, modules.device, replays=True)
         gradient = self._engine.gradient(
             step,
@@ -90,6 +95,7 @@ class AdaptedEngine:
             clip_norm=limit,
             owners=owners,
             rider=checked_rider if rider else None,
+            unfrozen=self.unfrozen,
         )
         self._refuse_new_parameters(optimizer, len(held))
         return gradient

@@ -13,6 +13,7 @@ from samestep.lightning.losses import StepLoss
 from samestep.lightning.refusals import check_outputs
 from samestep.lightning.steps import LightningStepInput
 from samestep.lightning.training import Training, as_tensors
+from samestep.lightning.unfreezing import unfrozen_since_now
 from samestep.lightning.upstream import CallOrder
 from samestep.losses.terms import Loss
 
@@ -27,6 +28,7 @@ class Automatic(Training):
         self._clipping = Clipping(self._trainer, undo)
         self._loss = loss
         self._engine = AdaptedEngine(self._comm, self._settings)
+        self._engine.unfrozen = unfrozen_since_now(self._trainer)()
         self._applies = True
         """Whether the latest step makes an update."""
         self._gradients: list[tuple[Tensor, Tensor | None]] = []

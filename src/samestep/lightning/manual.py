@@ -1,5 +1,6 @@
 """Manual optimization: `training_step` runs once a step, and asks for whole gradients."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.distributed.tensors import held_by
+from samestep.engine.unfrozen import Unfrozen
 from samestep.errors import InputError, code_of
 from samestep.integrations import shards
 from samestep.integrations.steps import AdaptedEngine
@@ -19,6 +21,7 @@ from samestep.lightning.losses import StepLoss, users_function
 from samestep.lightning.own_logs import OwnLogs
 from samestep.lightning.steps import LightningStepInput
 from samestep.lightning.training import Training, as_tensors
+from samestep.lightning.unfreezing import unfrozen_since_now
 from samestep.losses.terms import Joint, Loss, Term
 from samestep.losses.totals import Result
 from samestep.modules.wrappers import Modules, distinct
@@ -102,6 +105,7 @@ class Manual(Training):
     def __init__(self, *arguments: Any, undo: ExitStack) -> None:
         super().__init__(*arguments)
         self._engines: dict[Any, AdaptedEngine] = {}
+        self._unfrozen: dict[Any, Unfrozen] = defaultdict(unfrozen_since_now(self._trainer))
         self._optimizers = _Optimizers(self._trainer)
         self._step: LightningStepInput | None = None
         self._leftovers = Leftovers()
@@ -195,6 +199,7 @@ class Manual(Training):
         if key not in self._engines:
             settings = replace(self._settings, name=f"update {len(self._engines) + 1}")
             self._engines[key] = AdaptedEngine(self._comm, settings)
+            self._engines[key].unfrozen = self._unfrozen[key[:2]]
         return self._engines[key]
 
     def _add(self, earlier: list[tuple[Tensor, Tensor]]) -> None:

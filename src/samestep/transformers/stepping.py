@@ -16,6 +16,7 @@ from samestep.distributed.communicator import Communicator
 from samestep.engine.experts import homes_in
 from samestep.engine.findings import COUPLED, Finding
 from samestep.engine.step_engine import Settings
+from samestep.engine.unfrozen import Unfrozen
 from samestep.errors import InputError
 from samestep.integrations.plans import warn_of_long_schedule
 from samestep.integrations.recording import Recording
@@ -58,6 +59,7 @@ class Stepper(TrainerCallback):
         self._engine = AdaptedEngine(comm, settings)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._engine.unfrozen = Unfrozen(objects["model"].parameters())
         config = getattr(objects["model"], "config", None)
         is_balanced = getattr(config, "output_router_logits", False)
         is_balanced = is_balanced and getattr(config, "router_aux_loss_coef", 1)
