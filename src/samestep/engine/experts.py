@@ -7,9 +7,8 @@ probability. The models all call one function for it, which is stood in for duri
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
@@ -19,12 +18,9 @@ from torch import Tensor
 from samestep.engine.findings import COUPLED
 from samestep.errors import InputError
 from samestep.losses.balance import Balance, WithBalance
-from samestep.modules.wrappers import Modules
+from samestep.modules.wrappers import BALANCE_LOSS, Modules
 
-_FUNCTION = "load_balancing_loss_func"
 _ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
-# TRL takes the function from there for every model.
-_MIXTRAL = "transformers.models.mixtral.modeling_mixtral"
 _TOLERANCE = 1e-3
 
 
@@ -33,30 +29,24 @@ class Experts:
 
     def __init__(self, *, is_accepted: bool) -> None:
         self._is_accepted = is_accepted
-        self._modules: Modules | None = None
-        self._homes: list[Any] = []
         self._is_usual: dict[Any, bool] = {}
         """Whether each function gives what the two means give."""
 
-    def are_in(self, modules: Modules) -> bool:
-        if modules is not self._modules:
-            self._modules, self._homes = modules, homes_in(modules)
-        return bool(self._homes)
-
-    def release(self) -> None:
-        self._modules = None
+    def balancing(
+        self, modules: Modules, is_cut: Callable[[], bool] = lambda: False
+    ) -> AbstractContextManager[None]:
+        return self._balancing(modules, is_cut) if modules.balance_homes else nullcontext()
 
     @contextmanager
-    def balancing(self, is_cut: Callable[[], bool]) -> Iterator[None]:
-        before = {home: getattr(home, _FUNCTION) for home in self._homes}
+    def _balancing(self, modules: Modules, is_cut: Callable[[], bool]) -> Iterator[None]:
+        before = {home: getattr(home, BALANCE_LOSS) for home in modules.balance_homes}
         for home, stock in before.items():
             own = partial(self._balance, inspect.unwrap(stock), is_cut)
             stand_in = torch.compiler.disable(lambda *a, own=own, **k: own(*a, **k))
             stand_in.__wrapped__ = inspect.unwrap(stock)
-            setattr(home, _FUNCTION, stand_in)
+            setattr(home, BALANCE_LOSS, stand_in)
         # Under `no_sync` that search finds nothing, and only hides how the loss was put together.
-        assert self._modules is not None
-        searching = [ddp for ddp in self._modules.ddp if ddp.find_unused_parameters]
+        searching = [ddp for ddp in modules.ddp if ddp.find_unused_parameters]
         for ddp in searching:
             ddp.find_unused_parameters = False
         try:
@@ -65,7 +55,7 @@ class Experts:
             for ddp in searching:
                 ddp.find_unused_parameters = True
             for home, stock in before.items():
-                setattr(home, _FUNCTION, stock)
+                setattr(home, BALANCE_LOSS, stock)
 
     def _balance(self, stock: Any, is_cut: Callable[[], bool], *args: Any, **kwargs: Any) -> Any:
         value = stock(*args, **kwargs)
@@ -84,17 +74,6 @@ class Experts:
             return value
         balance = _balance_of(*given.arguments.values())
         return WithBalance.of(value, torch.zeros_like(value), [balance])
-
-
-def homes_in(modules: Modules) -> list[Any]:
-    """The Python modules whose function these models may call."""
-    kinds = {base for kind in set(map(type, modules.all)) for base in kind.__mro__}
-    homes = [sys.modules.get(name) for name in {kind.__module__ for kind in kinds}]
-    homes = [home for home in homes if _FUNCTION in getattr(home, "__dict__", ())]
-    configs = (vars(module).get("config") for module in modules.all)
-    if "trl" in sys.modules and any(hasattr(each, "output_router_logits") for each in configs):
-        homes.append(import_module(_MIXTRAL))
-    return list(dict.fromkeys(homes))
 
 
 def _balance_of(layers: Any, experts: int, top_k: int, mask: Tensor | None) -> Balance:

@@ -21,15 +21,13 @@ class Guards:
     def __init__(self, comm: Communicator, accept: Collection[str]) -> None:
         self._comm = comm
         self._checks_rotary = PADDING not in accept
-        self.experts = Experts(is_accepted=COUPLED in accept)
+        self._experts = Experts(is_accepted=COUPLED in accept)
 
     def splits(self, modules: Modules) -> AbstractContextManager[None]:
         return _NOTHING if self._comm.job is self._comm else following_splits(modules.all)
 
     def balancing(self, modules: Modules, step: StepInput | None) -> AbstractContextManager[None]:
-        if not self.experts.are_in(modules):
-            return _NOTHING
-        return self.experts.balancing(lambda: step is not None and step.is_cut)
+        return self._experts.balancing(modules, lambda: step is not None and step.is_cut)
 
     def rotary(self, modules: Modules, step: StepInput) -> AbstractContextManager[None]:
         if modules.scaled_rotary and self._checks_rotary:

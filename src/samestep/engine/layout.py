@@ -17,7 +17,6 @@ from samestep.data.source import Source
 from samestep.data.streams.feed import StreamFeed
 from samestep.data.streams.reader import Reader
 from samestep.distributed.communicator import Communicator
-from samestep.engine.experts import homes_in
 from samestep.engine.packing import fixed_for, packing_for
 from samestep.engine.tuning.tuner import Tuner
 from samestep.errors import InputError
@@ -78,7 +77,7 @@ def make_feed(
     if limits.packed:
         packing = replace(packing_for(plan, source, workers, modules), limit=layout.micro_tokens)
         # With no mask, filling would enter a balance loss or a BatchNorm.
-        if modules.has_batch_norm or plan.norm_group or homes_in(modules):
+        if modules.has_batch_norm or plan.norm_group or modules.balance_homes:
             packing = replace(packing, has_rows=False, may_fill=False)
         elif packing.is_ours and not limits.bitwise:
             fixed = fixed_for(plan, comm.size)

@@ -16,7 +16,6 @@ from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source, evaluation_request
 from samestep.engine.audit.samples import read_samples
-from samestep.engine.experts import homes_in
 from samestep.errors import InputError
 from samestep.modules.wrappers import Modules
 from samestep.rng.generators import preserved
@@ -89,7 +88,7 @@ def evaluates_alone(source: Source, workers: Workers, modules: Modules, *, packe
 
     `pack` gives each a row there, which keeps them apart in any model.
     """
-    has_experts = bool(homes_in(modules))
+    has_experts = bool(modules.balance_homes)
     if not (packed or has_experts):
         return False
     collation = collation_of(source, workers)

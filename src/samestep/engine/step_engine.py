@@ -172,7 +172,6 @@ class StepEngine:
     def release(self) -> None:
         """Let go of the modules until the next step."""
         self.side_effects.release()
-        self._guards.experts.release()
 
     @contextmanager
     def _transaction(self, job: Job) -> Iterator[Snapshot]:

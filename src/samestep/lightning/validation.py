@@ -65,7 +65,7 @@ class Evaluations:
         self._keeps_groups = COUPLED not in accept
         self._supplied: SuppliedStep | None = None
         self._prefix = ""
-        self._experts, self._has_experts = Experts(is_accepted=True), False
+        self._experts, self._modules = Experts(is_accepted=True), Modules([])
         self._history = history
         self._module = module
         self._tally: Tally | None = None
@@ -164,7 +164,7 @@ class Evaluations:
         tally = Tally(module, self.comm, self.notify, training=False, has_count=count.is_given)
         tally.doubts_losses = count.differs_from_terms
         self._prefix = "test_" if module.trainer.testing else "val_"
-        self._has_experts = self._experts.are_in(Modules([module]))
+        self._modules = Modules([module])
         self._supplied = None
         if self._loss is not None and self._is_supplied:
             self._supplied = SuppliedStep(self._loss, module.trainer, self.comm, self._options)
@@ -172,8 +172,7 @@ class Evaluations:
 
     def _run(self, tally: Tally, indices: list[int], run: Any, batch: Any, *args: Any) -> Any:
         count = tally.metrics.count = as_number(self._count(batch, len(indices)))
-        experts = self._experts.balancing(lambda: False) if self._has_experts else nullcontext()
-        with self.draws or nullcontext(), experts:
+        with self.draws or nullcontext(), self._experts.balancing(self._modules):
             output = run(batch, *args)
         if self._supplied and isinstance(self._loss, Joint):
             self._supplied.keep(output, indices)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from importlib import import_module
 from itertools import chain, compress
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -23,6 +24,10 @@ from samestep.versions import require_attributes
 # Every step walks all modules, and through these the loops stay in C.
 _CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "_buffers"))
 _VALUES = methodcaller("values")
+
+BALANCE_LOSS = "load_balancing_loss_func"
+# TRL takes the function from there for every model.
+_MIXTRAL = "transformers.models.mixtral.modeling_mixtral"
 
 
 def distinct(items: Iterable[Any]) -> list[Any]:
@@ -135,6 +140,17 @@ class Modules:
             for each in self.all
             if vars(each).get("rope_type") in ("longrope", "dynamic") and "config" in vars(each)
         ]
+
+    @cached_property
+    def balance_homes(self) -> list[Any]:
+        """The Python modules whose `BALANCE_LOSS` transformers' mixtures of experts may call."""
+        kinds = {base for kind in set(map(type, self.all)) for base in kind.__mro__}
+        homes = [sys.modules.get(name) for name in {kind.__module__ for kind in kinds}]
+        homes = [home for home in homes if BALANCE_LOSS in getattr(home, "__dict__", ())]
+        configs = (vars(module).get("config") for module in self.all)
+        if "trl" in sys.modules and any(hasattr(each, "output_router_logits") for each in configs):
+            homes.append(import_module(_MIXTRAL))
+        return list(dict.fromkeys(homes))
 
     def of_type(self, kind: Any) -> list[Any]:
         if kind not in self._by_type:

@@ -261,8 +261,7 @@ def _aside(modules: Modules) -> Iterator[None]:
         )
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        if (experts := Experts(is_accepted=True)).are_in(modules):
-            undo.enter_context(experts.balancing(lambda: False))
+        undo.enter_context(Experts(is_accepted=True).balancing(modules))
         for layer in modules.of_type(_BatchNorm):
             layer.training = False  # One sample has no statistics.
         for parameter, gradient in gradients.items():

@@ -13,7 +13,6 @@ from samestep.data.feed import Feed
 from samestep.data.plan import PlanSpec, StepSamples
 from samestep.data.planned import PlannedStep
 from samestep.distributed.communicator import Communicator
-from samestep.engine.experts import homes_in
 from samestep.engine.findings import COUPLED, Finding
 from samestep.engine.step_engine import Settings
 from samestep.engine.unfrozen import Unfrozen
@@ -63,7 +62,7 @@ class Stepper(TrainerCallback):
         config = getattr(objects["model"], "config", None)
         is_balanced = getattr(config, "output_router_logits", False)
         is_balanced = is_balanced and getattr(config, "router_aux_loss_coef", 1)
-        if is_balanced and not homes_in(Modules([objects["model"]])):
+        if is_balanced and not Modules([objects["model"]]).balance_homes:
             self._engine.findings.add(_ROUTER_LOSS)
         if args.process_index == 0:
             warn_of_long_schedule(objects["lr_scheduler"], state.max_steps, "trainer.plan.steps")
