@@ -9,10 +9,12 @@ import re
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import samestep as ss
 from examples import finetune_gpt2, pos_tagger, retrieval
+from samestep.cli import commands
 
 TOPICS = 8
 WORDS = ["[PAD]", "[UNK]", "[END]", "Question", "Answer", ":", "what", "is", "it", "very"]
@@ -118,6 +120,56 @@ def test_pos_tagger_has_the_same_bits_on_one_and_three_processes(tmp_path, ranks
     assert ranks(3, printed, 2) == [alone, "", ""]
     digest = re.search(r"SHA-256: (\w{64})", alone).group(1)
     assert digest not in printed(1)
+
+
+def test_lora_stops_early_branches_and_is_compared(tmp_path, ranks, capsys):
+    from examples import lora
+
+    rng = random.Random(0)
+    for name, size in {"train": 44, "test": 16}.items():
+        # A third of the labels are wrong, so that the model overfits.
+        topics = [(n % TOPICS, rng.choice([n, n, rng.randrange(99)]) % TOPICS) for n in range(size)]
+        lines = [f"{'very ' * rng.randrange(4)}ill{a},c{b}\n" for a, b in topics]
+        (tmp_path / f"{name}.csv").write_text("text,category\n" + "".join(lines))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=len(WORDS), num_hidden_layers=1, initializer_range=0.5, **sizes
+    )
+    write_model(tmp_path / "model", transformers.AutoModel, config)
+
+    def options(name, *more):
+        common = ["--val-size=20", "--val-every=4", "--patience=8", "--batch-size=10", "--lr=0.05"]
+        places = [str(tmp_path), f"--model={tmp_path / 'model'}", f"--directory={tmp_path / name}"]
+        return [*places, *common, "--cool=4", *more]
+
+    def rows(name):
+        return [*map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())]
+
+    lora.main(options("a"))
+    first, *_, last = log = rows("a")
+    scores = sorted((row["val/loss"], row["step"]) for row in log[1:] if "val/loss" in row)
+    best = scores[0][1]
+    kept = [(each.value, each.step) for each in ss.checkpoints(tmp_path / "a") if each.name]
+    assert sorted(kept) == scores[:2]
+    assert (first["step"], last["step"], last["tested_step"]) == (0, best + 8, best)
+    assert f"step {best}: test loss {last['test/loss']:.4f}" in capsys.readouterr().out
+    lora.main(options("a"))
+    assert rows("a") == log
+
+    lora.main(options("cooled", f"--resume-from={tmp_path / 'a/checkpoints/best'}", "--warm-up=1"))
+    cooled = rows("cooled")
+    assert cooled[: best + 1] == log[: best + 1]
+    rates = [row["train/lr"] for row in cooled[best + 1 :]]
+    assert rates == pytest.approx([0.05, 0.0375, 0.025, 0.0125])
+
+    ranks(2, lora.main, options("twin", "--micro-batch=3"))
+    lora.main(options("other", "--seed=1"))
+    same, other = (
+        CliRunner().invoke(commands.main, ["compare", str(tmp_path / "a"), str(tmp_path / name)])
+        for name in ("twin", "other")
+    )
+    assert (same.exit_code, other.exit_code) == (0, 1), same.output + other.output
+    assert "seed" in other.output
 
 
 def test_retrieval_improves(tmp_path, capsys):
