@@ -16,9 +16,9 @@ from samestep.training.unsaved import Unsaved, with_inner
 class Mistakes:
     """Make it when the first step begins, after any resume."""
 
-    def __init__(self, state: State, accept: Collection[str]) -> None:
+    def __init__(self, state: State, accept: Collection[str], *, is_saved: bool) -> None:
         # With no checkpoints there is no resume, and so nothing to lose.
-        watches = state.is_saved and UNSAVED_STATE not in accept
+        watches = is_saved and UNSAVED_STATE not in accept
         self.unsaved = Unsaved(state) if watches else None
         self._parts = {
             record: [] if STEPPED_TWICE in accept else with_inner(record.schedulers)

@@ -162,8 +162,8 @@ class Run:
     ) -> Result:
         """The terms of `fn` over the whole dataset, each sample once. Call it on every rank.
 
-        Every module of `state` is in eval mode meanwhile. The run's limits and `collate` are the
-        defaults.
+        The modules of `state`, and any that `fn` refers to, are in eval mode meanwhile. The run's
+        limits and `collate` are the defaults.
         """
         label = "`evaluate`"
         if step := self._open_step:
@@ -285,6 +285,9 @@ class Run:
 
     def _steps(self) -> Iterator[Step]:
         self._held_row = None
+        if not self._is_finished:
+            with self._comm.together():
+                self._updates.begin_loop(is_saved=bool(self._directory))
         self._outputs.begin_loop()
         versions = self._state.versions if self._directory else None
         while True:
@@ -357,6 +360,7 @@ class Run:
                     f"{self._finished_steps}, and were not saved. Move that code below the `with` "
                     "block."
                 )
+        self._updates.before_save(self._finished_steps)
         self._outputs.flush()
         if self._recording:
             self._recording.flush()

@@ -1,7 +1,7 @@
 """The run's `state`: what it holds, and how the ranks start from the same."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,10 +37,6 @@ class State:
         others = {name: value for name, value in given.items() if name not in self.learners}
         self.owners = [SimpleNamespace(**others)] if others else []
         """Through it the engine undoes what a loss does to the other entries."""
-        self.is_saved = False
-        """Whether checkpoints take it. A directory asks for a `dump` before the first step."""
-        self.before_dump: Callable[[], None] = lambda: None
-        """It may refuse a checkpoint that would leave something out."""
 
     def modules(self) -> Modules:
         self._modules = self._modules.refreshed()
@@ -67,12 +63,6 @@ class State:
         return [each for entry in self.entries.values() for each in entry.schedulers()]
 
     def dump(self) -> dict[str, Any]:
-        """`contents`, for a checkpoint."""
-        self.is_saved = True
-        self.before_dump()
-        return self.contents()
-
-    def contents(self) -> dict[str, Any]:
         return {name: entry.dump() for name, entry in self.entries.items()}
 
     def dicts(self) -> dict[str, Any]:
@@ -89,7 +79,7 @@ class State:
     def restore(self, saved: Mapping[str, Any], sharing: Mapping[str, Any] | None) -> None:
         """Put back some entries, or all. `sharing` is `Placer`'s record."""
         share_as_saved(self.models_with(saved))
-        current, saved = self._dicts_first(self.contents()), self._dicts_first(saved)
+        current, saved = self._dicts_first(self.dump()), self._dicts_first(saved)
         dicts = [name for name in self.dicts() if name in saved]
         placer = Placer(current, saved, dicts, self._weights(current), sharing)
         for name, value in saved.items():
@@ -157,7 +147,7 @@ class State:
         copy_first_replica(replicas, self.parameters())
         if resumed or all(entry.kind != Entry.kind for entry in self.entries.values()):
             return
-        dumped = self.contents()
+        dumped = self.dump()
         own = {
             name: dumped[name]
             for name, entry in self.entries.items()

@@ -73,7 +73,7 @@ class Unsaved:
             now = _values_of(module.parameters())
             before, self._evaluated[module] = self._evaluated.get(module, now), now
             if now != before and not _is_saved(module, self._state):
-                is_copy = now - before <= _values_of(tensors_in(self._state.contents()))
+                is_copy = now - before <= _values_of(tensors_in(self._state.dump()))
                 if warns and not is_copy:
                     warn(
                         f"`evaluate` uses a {type(module).__name__} whose weights change during "
@@ -90,7 +90,7 @@ class Unsaved:
         if not isinstance(scheduler, LRScheduler) and self._rates in (None, self._read_rates()):
             return True  # It may only be a meter.
         moved = [name for name in now if now[name] != before.get(name)]
-        if _is_told_the_time(scheduler) or _shows_in(self._state.contents, scheduler, moved):
+        if _is_told_the_time(scheduler) or _shows_in(self._state.dump, scheduler, moved):
             return False
         raise _refusal(
             f"Step {number}: the loop steps a {type(scheduler).__name__} that is not in the run's "
@@ -144,7 +144,7 @@ def with_inner(schedulers: Any) -> list[Any]:
 
 def _is_saved(module: nn.Module, state: State) -> bool:
     """Whether `state` gives any of its weights, perhaps through an object of the user's."""
-    saved = set(map(_address, tensors_in(state.contents())))
+    saved = set(map(_address, tensors_in(state.dump())))
     return not saved.isdisjoint(_address(p) for p in module.parameters() if local(p).numel())
 
 

@@ -1,7 +1,6 @@
 """Connects a run's data and state to the engine: its updates and evaluations."""
 
 import math
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -64,28 +63,23 @@ class Updates:
         self._unfrozen = {name: Unfrozen(state.parameters()) for name in state.learners}
         self._optimizers = state.optimizers()
         self._mistakes: Mistakes | None = None
-        self._number = 0
-        """Of the latest step to begin."""
 
     def seed_body(self, number: int, updates: int) -> None:
         """Key what the user's loop draws, alike on all ranks whatever each one computed."""
         seed_all(seeds.body(self._feed.plan.seed, number, updates))
-        self._number = number
+
+    def begin_loop(self, *, is_saved: bool) -> None:
+        """Watch for mistakes, now that the resume and the code before the loop have run."""
         if self._mistakes is None:
-            self._begin_watching()
+            self._mistakes = Mistakes(self._state, self._accept, is_saved=is_saved)
+            for each in self._unfrozen.values():
+                each.note_frozen()
 
-    def _begin_watching(self) -> None:
-        """At the first step, when the resume and the code before the loop have had their say."""
-        self._mistakes = Mistakes(self._state, self._accept)
-        for each in self._unfrozen.values():
-            each.note_frozen()
-        own = weakref.proxy(self)  # A cycle would keep the models alive.
-        self._state.before_dump = lambda: own._before_save()
-
-    def _before_save(self) -> None:
+    def before_save(self, number: int) -> None:
+        """Refuse a checkpoint that would leave out something that the next step needs."""
         unsaved = self._mistakes and self._mistakes.unsaved
-        if unsaved and self._number != self._feed.plan.steps:  # No step follows the last.
-            unsaved.check(self._number)
+        if unsaved and number != self._feed.plan.steps:
+            unsaved.check(number)
 
     def update(
         self, number: int, nth: int, learner: Learner, loss: Loss, counts: Counts | None
