@@ -129,3 +129,14 @@ def test_all_ranks_give_up_a_pruned_trial(tmp_path, ranks):
     assert len(expected) == 5
     for found in ranks(2, pruned, tmp_path):
         torch.testing.assert_close(found, expected)
+
+
+def test_each_trial_may_branch_from_one_checkpoint(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+    make(tmp_path / "parent", saving, batch_size=12).train()
+    branch = {"batch_size": 12, "resume_from": tmp_path / "parent" / "checkpoint-2"}
+    for rate in (0.01, 0.02):  # The second search finds the first one's folders.
+        expected = make(tmp_path / str(rate), saving | {"learning_rate": rate}, **branch)
+        expected.train()
+        found = search(make(tmp_path / "search", saving, **branch), [{"learning_rate": rate}])[1]
+        assert found == [expected.evaluate()["eval_loss"]]

@@ -15,7 +15,9 @@ from samestep.integrations.recording import has_record
 _NAME = re.compile(r"checkpoint-(\d+)")
 
 
-def checkpoint_to_load(lineage: Lineage, comm: Communicator, asked: Any, folder: str) -> Any:
+def checkpoint_to_load(
+    lineage: Lineage, comm: Communicator, asked: Any, folder: str, *, is_trial: bool
+) -> Any:
     """`asked` is `resume_from_checkpoint`, and `folder` where this run saves. All ranks call."""
     lineage.refuse_parents([folder], _homes)
     if lineage.is_branch and isinstance(asked, bool):
@@ -24,7 +26,8 @@ def checkpoint_to_load(lineage: Lineage, comm: Communicator, asked: Any, folder:
         # Scripts resume if the directory holds anything, and Trainer would find no checkpoint.
         warn(f"The earlier run in {folder} saved no checkpoint, so this one begins at step 1.")
         asked = None
-    return lineage.choose(comm, asked, lambda: _latest_in(folder), _latest)
+    # A trial's folder may hold an earlier search's trial of the same number.
+    return lineage.choose(comm, asked, lambda: None if is_trial else _latest_in(folder), _latest)
 
 
 def run_of(checkpoint: str) -> Path:

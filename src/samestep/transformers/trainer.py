@@ -214,7 +214,9 @@ class SameStepTrainer(Trainer):
                 self._recording = recording = Recording(comm, self._lineage)
                 stack.push(lambda _, error, __: recording.close(error))
                 self._directory = compat.output_dir(self, trial)
-                checkpoint = checkpoint_to_load(self._lineage, comm, asked, self._directory)
+                checkpoint = checkpoint_to_load(
+                    self._lineage, comm, asked, self._directory, is_trial=trial is not None
+                )
                 output = super().train(checkpoint, trial, *args, **kwargs)
                 if number := max(comm.exchange("the end of training", comm.own_signal)):
                     stop(number)
