@@ -76,10 +76,7 @@ def require_same_plan(
             f"The checkpoint was trained on another plan ({'; '.join(changed)}), so going on from "
             f"its step would {effect}."
         )
-        fix = (
-            "Restore those settings, or load only its weights and start a new run. A size or a mix "
-            "may change for the steps to come, as in `batch_size={1: 32, 101: 64}`."
-        )
+        fix = "Restore those settings, or load only its weights and start a new run."
         raise raised_on_all_ranks(CheckpointError(f"{problem} {fix}"))
 
 

@@ -36,6 +36,25 @@ def after_each_load(trainer: Any, then: Callable[[Any, Any], None]) -> Any:
     return replaced(trainer, "_issue_warnings_after_load", own)
 
 
+def setting_up_trial(trainer: Any, kept: Callable[[Any], dict[str, Any]]) -> Any:
+    """Trainer sets only those of a trial's values that `kept` returns."""
+    stock = trainer._hp_search_setup
+
+    def set_up(trial: Any) -> None:
+        is_dict = isinstance(trial, dict)
+        values = kept(trial if is_dict else trainer.hp_space(trial))
+        with replaced(trainer, "hp_space", lambda _: values):
+            stock(values if is_dict else trial)
+        trainer._trial = trial
+
+    return replaced(trainer, "_hp_search_setup", set_up)
+
+
+def around_each_report(trainer: Any, wrapper: Callable[..., None]) -> Any:
+    """`wrapper` gets Trainer's report of an evaluation to a search, and its arguments."""
+    return replaced(trainer, "_report_to_hp_search", partial(wrapper, trainer._report_to_hp_search))
+
+
 def has_prepared_a_model(accelerator: Any) -> bool:
     return bool(accelerator._models)
 

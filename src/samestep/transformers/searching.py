@@ -1,6 +1,8 @@
 """`hyperparameter_search`: each trial is the run that a script with its values would be."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -8,6 +10,7 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import HPSearchBackend, default_hp_space_optuna
 
 from samestep.errors import InputError, raised_on_all_ranks
+from samestep.transformers import compat
 from samestep.transformers.settings import joined_communicator
 
 _SIZES = {"batch_size", "batch_tokens"}
@@ -86,7 +89,18 @@ class Search:
             setattr(args, name, value)
 
 
-def unknown_in(values: Mapping[str, Any], args: Any) -> dict[str, Any]:
+@contextmanager
+def in_trial(trainer: Any, trial: Any) -> Iterator[None]:
+    """Wraps `train`, once the trial's values are set."""
+    with ExitStack() as undo:
+        if trial is not None and trainer.hp_search_backend is not None:
+            undo.enter_context(compat.setting_up_trial(trainer, partial(_unknown, trainer.args)))
+        if trial is not None and trainer.hp_search_backend == HPSearchBackend.OPTUNA:
+            undo.enter_context(compat.around_each_report(trainer, partial(_report, trainer)))
+        yield
+
+
+def _unknown(args: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """What is left for Trainer, which only warns of it: `model_init` may have read it."""
     return {name: value for name, value in values.items() if not hasattr(args, name)}
 
@@ -108,13 +122,13 @@ class PrunedElsewhereError(Exception):
     """Rank 0 has given the trial up."""
 
 
-def report(trainer: Any, stock: Callable[[], None]) -> None:
+def _report(trainer: Any, stock: Callable[..., None], *arguments: Any) -> None:
     """Only rank 0 has optuna's study, so it tells the others of a pruning. Every rank must call."""
     from optuna import TrialPruned
 
     pruned = None
     try:
-        stock()
+        stock(*arguments)
     except TrialPruned as error:
         pruned = error
     if any(joined_communicator(trainer.args).exchange("a trial's report", pruned is not None)):

@@ -190,7 +190,7 @@ class SameStepTrainer(Trainer):
             self._search.begin_trial(self, trial)
             self._gathering = Gathering(self, self._files_of_sums)
         try:
-            with self._starting_anew(trial):
+            with self._starting_anew(trial), searching.in_trial(self, trial):
                 return self._train(resume_from_checkpoint, trial, *args, **kwargs)
         except searching.PrunedElsewhereError:
             return TrainOutput(self.state.global_step, math.nan, {})
@@ -409,21 +409,6 @@ class SameStepTrainer(Trainer):
         """The epochs that are done, and the batches to skip: none, since the step says it all."""
         super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)
         return 0 if checkpoint is None else self._checkpoints.load(checkpoint, epochs), 0
-
-    def _hp_search_setup(self, trial: Any) -> None:
-        """The trial's values are set already."""
-        space: Any = getattr(self, "hp_space", None)
-        rest = searching.unknown_in(trial, self.args) if isinstance(trial, dict) else trial
-        with compat.replaced(self, "hp_space", lambda t: searching.unknown_in(space(t), self.args)):
-            super()._hp_search_setup(rest)
-        self._trial = trial
-
-    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
-        stock = partial(super()._report_to_hp_search, trial, step, metrics)
-        if trial is not None and self.hp_search_backend == "optuna":
-            searching.report(self, stock)
-        else:
-            stock()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         with loading_all(self, resume_from_checkpoint):
