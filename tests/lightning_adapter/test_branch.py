@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.optim import lr_scheduler as schedules
 
@@ -228,3 +228,29 @@ def test_a_scheduler_that_is_stepped_by_hand_keeps_its_parents_count(tmp_path):
     fit("d", 0.1, None)
     with pytest.raises(CheckpointError, match="your own code steps the CosineAnnealingLR"):
         fit("e", 0.2, COSINE, resume_from=tmp_path / "d/step=5.ckpt")
+
+
+def test_a_layer_that_a_callback_has_unfrozen_goes_on_as_it_was(tmp_path):
+    class Unfreezing(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(next(module.net.children()))
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 0:
+                self.unfreeze_and_add_param_group(next(module.net.children()), optimizer)
+
+    class Rest(Scheduled):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.1)
+            return [optimizer], [{"scheduler": STEP(optimizer), "interval": "step"}]
+
+    def fit(name, resume=None, **keywords):
+        module, callbacks = Rest(None, None, None, None), [Unfreezing(), saver(tmp_path / name)]
+        strategy = {"batch_size": 12, "count": module.count} | keywords
+        trainer = make_trainer(strategy, max_steps=8, callbacks=callbacks)
+        trainer.fit(module, loader(sentences(30)), ckpt_path=resume)
+        return module.net.state_dict()
+
+    unbroken = fit("a")
+    assert_close(fit("b", resume_from=tmp_path / "a" / "step=5.ckpt"), unbroken, 0)
+    assert_close(fit("c", tmp_path / "b" / "step=7.ckpt"), unbroken, 0)

@@ -193,3 +193,16 @@ def test_a_later_base_keeps_its_own_config_keyword(tmp_path):
 
     kind, config = type("Both", (SameStepTrainer, Theirs), {}), object()
     assert make(tmp_path, kind=kind, config=config).config is config
+
+
+def test_a_layer_that_a_callback_has_frozen_stays_so(tmp_path):
+    class Freezing(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                model.embedding.requires_grad_(False)
+
+    unbroken = run(tmp_path / "a", callbacks=[Freezing()])
+    origin = str(tmp_path / "a" / "checkpoint-3")
+    assert_close(run(tmp_path / "b", resume_from=origin, callbacks=[Freezing()]), unbroken, 0)
+    resume = str(tmp_path / "b" / "checkpoint-4")
+    assert_close(run(tmp_path / "c", resume=resume, callbacks=[Freezing()]), unbroken, 0)

@@ -6,7 +6,7 @@ script's instead.
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from samestep.arguments import differences
@@ -24,10 +24,14 @@ _trained: WeakSet[Any] = WeakSet()
 class Settings:
     """Make it before the optimizers and schedulers have stepped or loaded a state."""
 
-    def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
+    def __init__(
+        self, optimizers: Sequence[Any], schedulers: Sequence[Any], *, branches: bool
+    ) -> None:
         self._optimizers = list(optimizers)
         self._schedulers = list(schedulers)
         self._initial = self._read()
+        # Now, since a callback may add the groups of the parent's run before its state is loaded.
+        self._rates = ScriptRates(optimizers, schedulers) if branches else None
 
     def note_training(self) -> None:
         _trained.update(self._optimizers)
@@ -62,7 +66,7 @@ class Settings:
         self._initial = saved["initial"]
 
     def branch(self, saved: Mapping[str, Any] | None) -> "Branch":
-        """Call before the checkpoint's state is loaded. A stock checkpoint has `saved` nothing."""
+        """`saved` is what `dump` gave in the parent's run; None for a stock checkpoint."""
         old = saved["initial"] if saved else {}
         for line in differences(old, {"the optimizer": self._initial["the optimizer"]}, ""):
             raise raised_on_all_ranks(
@@ -75,7 +79,17 @@ class Settings:
         is_new = not saved or any(old.get(name, value) != value for name, value in own.items())
         if saved and not is_new:
             is_new = bool(differences(saved["functions"], self._functions(saved["updates"]), ""))
-        return Branch(self._optimizers, self._schedulers, saved, has_new_schedule=is_new)
+        assert self._rates is not None
+        starts = (f"optimizer {nth + 1}: " for nth in range(len(self._optimizers)))
+        began = [
+            {name.removeprefix(start): v for name, v in old.items() if name.startswith(start)}
+            for start in starts
+        ]
+        counts = [
+            None if old.get(f"scheduler {nth}: type") in _ON_A_PLATEAU else count
+            for nth, count in enumerate(saved["updates"] if saved else (), 1)
+        ]
+        return Branch(is_new, counts, self._schedulers, self._rates, began)
 
     def _read(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -96,32 +110,17 @@ class Settings:
         }
 
 
-class Branch:
+class Branch(NamedTuple):
     """Gives the loaded optimizers the script's rates and schedules."""
 
-    def __init__(
-        self,
-        optimizers: Sequence[Any],
-        schedulers: Sequence[Any],
-        saved: Mapping[str, Any] | None,
-        *,
-        has_new_schedule: bool,
-    ) -> None:
-        self.has_new_schedule = has_new_schedule
-        """If so, the schedulers must not load the checkpoint's states."""
-        old: Mapping[str, Any] = saved["initial"] if saved else {}
-        self.parents_counts: list[int | None] = [
-            None if old.get(f"scheduler {nth}: type") in _ON_A_PLATEAU else count
-            for nth, count in enumerate(saved["updates"] if saved else (), 1)
-        ]
-        """How often each of the checkpoint's schedulers was stepped, if that follows a clock."""
-        self._schedulers = list(schedulers)
-        self._rates = ScriptRates(optimizers, schedulers)
-        starts = (f"optimizer {nth + 1}: " for nth in range(len(optimizers)))
-        self._began = [
-            {name.removeprefix(start): v for name, v in old.items() if name.startswith(start)}
-            for start in starts
-        ]
+    has_new_schedule: bool
+    """If so, the schedulers must not load the checkpoint's states."""
+    parents_counts: list[int | None]
+    """How often each of the checkpoint's schedulers was stepped, if that follows a clock."""
+    schedulers: Sequence[Any]
+    rates: ScriptRates
+    began: list[dict[str, Any]]
+    """The settings that each of the parent's optimizers was made with."""
 
     def apply(self, taken: Sequence[int | None], left: int) -> None:
         """Every rank must call, once the optimizers are loaded.
@@ -130,9 +129,9 @@ class Branch:
         """
         try:
             counts = (
-                list(map(_to_replay, self._schedulers, taken)) if self.has_new_schedule else None
+                list(map(_to_replay, self.schedulers, taken)) if self.has_new_schedule else None
             )
-            self._rates.apply(self._began, counts, left)
+            self.rates.apply(self.began, counts, left)
         except CheckpointError as error:
             raise raised_on_all_ranks(error) from None
 

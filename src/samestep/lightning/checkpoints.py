@@ -6,6 +6,7 @@ from typing import Any
 from samestep.data.batches import to_device
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
+from samestep.integrations.frozen import Frozen
 from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.recording import has_record
@@ -45,13 +46,14 @@ class Checkpoints:
         self._comm = comm
         self._notify = notify
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        self._settings = Settings(trainer.optimizers, schedulers)
+        self._settings = Settings(trainer.optimizers, schedulers, branches=bool(lineage.parent))
         self._loaded: Mapping[str, Any] | None = None
         """What a checkpoint held, until training starts."""
         self._logged_ahead: Mapping[str, Any] | None = None
         """The same, if its logs hold the coming step already."""
         self._logged_step = 0
         self._record_folder: str | None = None
+        self._frozen: Frozen | None = None
 
     def additions(self, steps: StepLoader, *, is_whole: bool) -> dict[str, Any]:
         """`is_whole` is False for a checkpoint of the weights alone."""
@@ -67,6 +69,9 @@ class Checkpoints:
                     f"A checkpoint cannot be saved {_MIDWAY}. Save it in `on_train_batch_end`."
                 )
             return {"samestep": own | {"is_midway": True}}
+        # An error may have come between `toggle_optimizer` and its undoing.
+        is_manual = not trainer.lightning_module.automatic_optimization
+        is_toggled = is_manual and compat.is_failing(trainer)
         state = self._loaded or {
             "due": resume.what_is_due(trainer, steps.sampler),
             "monitored": resume.monitored_values(trainer),
@@ -75,6 +80,7 @@ class Checkpoints:
             "waiting": [c.state_key for c in trainer.callbacks if compat.is_waiting_to_save(c)],
             "settings": self._settings.dump(),
             "skipped": self._training.skipped,
+            "requires_grad": self._frozen.changes() if self._frozen and not is_toggled else {},
             "record": self._record_folder,
             "epochs": steps.feed.plan.epochs,
             "gradients": self._training.gradients_to_save(),
@@ -147,6 +153,8 @@ class Checkpoints:
         state, self._loaded = self._loaded, None
         clock.start_training()
         self._settings.note_training()
+        if state or not self._frozen:
+            self._frozen = Frozen(trainer.lightning_module, (state or {}).get("requires_grad", {}))
         self._open_record(steps, state.get("record") if state else None)
         if state is None:
             return

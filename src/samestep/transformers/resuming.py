@@ -15,6 +15,7 @@ from transformers.trainer_callback import ExportableState
 from samestep.data.plan import StepSamples, membership
 from samestep.distributed.signals import stop
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+from samestep.integrations.frozen import Frozen
 from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
@@ -46,6 +47,7 @@ class Checkpoints(TrainerCallback):
         self._plan = stepper.feed.plan
         self._saved: dict[str, Any] = {}
         self._settings: Settings | None = None
+        self._frozen: Frozen | None = None
         self._is_in_epoch = False
         self._saved_at: tuple[int, bool] | None = None
         self._has_stopped_early = False
@@ -74,6 +76,10 @@ class Checkpoints(TrainerCallback):
         done = state.global_step
         stepper.recording.open(self._directory, stepper.feed, done, trained, self._earlier)
 
+    def restore_frozen(self) -> None:
+        """Call after every callback's `on_train_begin`, which may freeze layers again."""
+        self._frozen = Frozen(self._trainer.model, self._saved.get("requires_grad", {}))
+
     @property
     def _optimizer(self) -> Any:
         optimizer = self._trainer.optimizer
@@ -101,7 +107,8 @@ class Checkpoints(TrainerCallback):
     def note_settings(self) -> Settings:
         """Call before the optimizer's state is loaded."""
         if self._settings is None:
-            self._settings = Settings([self._optimizer], [self._trainer.lr_scheduler])
+            made = [self._optimizer], [self._trainer.lr_scheduler]
+            self._settings = Settings(*made, branches=bool(self._lineage.parent))
         return self._settings
 
     def save(self, folder: str) -> None:
@@ -117,6 +124,7 @@ class Checkpoints(TrainerCallback):
             "unlogged_terms": self._stepper.unlogged_terms,
             "latest": [None if value is None else float(value) for value in self.latest],
             "last_logged_step": compat.last_logged_step(self._trainer),
+            "requires_grad": self._frozen.changes() if self._frozen else {},
             "settings": self.note_settings().dump(),
         }
         Path(folder, _RESUME_FILE).write_text(json.dumps(state))

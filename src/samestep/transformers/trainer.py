@@ -501,7 +501,9 @@ class SameStepTrainer(Trainer):
         if event != "on_train_begin":
             return stock(event, args, state, control, **objects)
         with reporting.showing_run(args, self._plan_keywords, self._lineage.config):
-            return stock(event, args, state, control, **objects)
+            control = stock(event, args, state, control, **objects)
+        self._checkpoints.restore_frozen()
+        return control
 
     def _check_log_in_loss(self, logs: dict[str, float]) -> None:
         model: Any = self.model
