@@ -3,6 +3,7 @@
 import click
 
 from samestep.cli.check import check
+from samestep.cli.compare import compare
 from samestep.cli.demo import demo
 from samestep.cli.plan import plan
 
@@ -14,5 +15,6 @@ def main() -> None:
 
 
 main.add_command(check)
+main.add_command(compare)
 main.add_command(demo)
 main.add_command(plan)

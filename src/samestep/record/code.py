@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,14 +15,15 @@ from typing import Any
 
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
 _INSTALLED = re.compile("(site|dist)-packages")
-_AUTOCAST = re.compile(rb"^[^#\n]*\bautocast\(", re.MULTILINE)
+_AUTOCAST = re.compile(rb"^[^#\n]*\bautocast\((?!.*enabled=False)", re.MULTILINE)
 _MOST_MODULES = 500
 _GIT_SECONDS = 5
 
 
-def code_facts() -> tuple[dict[str, Any], bool]:
-    """The commit and a digest of each of the user's files; and whether one calls `autocast`."""
-    script, files = _script(), {}
+def code_facts() -> dict[str, Any]:
+    """The commit, and a digest of each of the user's files that is loaded."""
+    # The outermost is the main one, unless that is a tool's.
+    script, files = next(reversed(_running()), None), {}
     for name, module in sorted(sys.modules.copy().items()):
         # Not `getattr`, which would wake a lazy module.
         space = object.__getattribute__(module, "__dict__") if type(module) is ModuleType else {}
@@ -30,15 +32,22 @@ def code_facts() -> tuple[dict[str, Any], bool]:
     files = ({"script": script} if script else {}) | dict(list(files.items())[:_MOST_MODULES])
     read = {name: found for name, file in files.items() if (found := _read(file))}
     facts = _git(Path(script).parent if script else Path.cwd())
-    return facts | {n: digest for n, (digest, _) in read.items()}, any(a for _, a in read.values())
+    return facts | {name: digest for name, (digest, _) in read.items()}
 
 
-def _script() -> str | None:
-    """The outermost file of the user's that is running: the main one, unless that is a tool's."""
-    frame, found = inspect.currentframe(), None
+def may_autocast(classes: Iterable[type]) -> bool:
+    """Whether the loop's files, or those of these classes, call `autocast` themselves."""
+    homes = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in classes)
+    files = {*_running(), *filter(_is_users, homes)}
+    return any(found[1] for found in map(_read, files) if found)
+
+
+def _running() -> list[str]:
+    """The user's files on the stack, from the innermost."""
+    frame, found = inspect.currentframe(), []
     while frame:
         if _is_users(file := frame.f_code.co_filename) and Path(file).is_file():
-            found = file
+            found.append(file)
         frame = frame.f_back
     return found
 

@@ -19,7 +19,8 @@ from samestep.devices.accelerator import properties
 from samestep.distributed.tensors import held_by
 from samestep.modules.compat import is_fabric_module
 from samestep.modules.wrappers import Modules, fsdp_groups, is_compiled, plain_name
-from samestep.record.code import code_facts
+from samestep.record.code import code_facts, may_autocast
+from samestep.record.files import by_setting, numbered
 
 Facts = dict[str, Any]
 
@@ -43,16 +44,14 @@ class Trained(NamedTuple):
 def describe(feed: Feed, trained: Mapping[str, Trained], processes: int) -> dict[str, Facts]:
     plan, layout = feed.plan, feed.layout
     modules = Modules(each.model for each in trained.values())
-    code, has_autocast = code_facts()
     facts = {
         "plan": membership(plan) | {"steps": plan.steps, "noise": feed.history.noise},
         "model": {},
         "optimizer": {},
         "scheduler": {},
-        "code": code,
+        "code": code_facts(),
         "layout": {
             "processes": processes,
-            "replicas": layout.processes,
             "micro_batch": layout.micro_batch,
             "micro_tokens": layout.micro_tokens,
             "packed": bool(layout.packing),
@@ -61,7 +60,7 @@ def describe(feed: Feed, trained: Mapping[str, Trained], processes: int) -> dict
             "workers": feed.workers.number,
             "wrappers": _wrappers(modules, is_split=layout.processes < processes),
         },
-        "precision": _precision(modules, trained) | {"autocast in the code": has_autocast},
+        "precision": _precision(modules, trained),
         "hardware": {
             "device": feed.device.type,
             "processor": processor_name(feed.device),
@@ -70,12 +69,12 @@ def describe(feed: Feed, trained: Mapping[str, Trained], processes: int) -> dict
         },
         "libraries": _libraries(feed.device),
     }
-    for section in ("model", "optimizer", "scheduler"):
-        for name, each in trained.items():
-            own = _PARTS[section](each)
-            is_alone = sum(bool(other.optimizers) for other in trained.values()) == 1
-            prefix = "" if is_alone and each.optimizers else f"{name}: "
-            facts[section] |= {prefix + key: value for key, value in own.items()}
+    is_alone = sum(bool(each.optimizers) for each in trained.values()) == 1
+    for name, each in trained.items():
+        prefix = "" if is_alone and each.optimizers else f"{name}: "
+        facts["model"] |= numbered([_model(each)], prefix)
+        facts["optimizer"] |= numbered(list(map(_optimizer, each.optimizers)), prefix)
+        facts["scheduler"] |= numbered(list(map(scheduler_settings, each.schedulers)), prefix)
     return facts
 
 
@@ -109,38 +108,16 @@ def _model(trained: Trained) -> Facts:
         "parameters": sum(each.numel() for each in parameters),
         "trainable parameters": sum(each.numel() for each in parameters if each.requires_grad),
         "dropout": sorted({p for m in dropouts if type(p := vars(m).get("p")) is float and p}),
+        "BatchNorm": any("BatchNorm" in kind for kind in kinds),
         "routes to experts": any(re.search("(?i)moe|expert|router", kind) for kind in kinds),
     }
 
 
-def _optimizers(trained: Trained) -> Facts:
-    facts: Facts = {}
-    for nth, optimizer in enumerate(trained.optimizers, 1):
-        own: Facts = {"type": type(optimizer).__name__}
-        for key, value in optimizer_settings(optimizer).items():
-            # Schedulers leave notes of their own in the groups.
-            match = re.fullmatch(r"groups\[(\d+)\]\.((\w+).*)", key)
-            if match and match[3] in optimizer.defaults and not key.endswith("(length)"):
-                own.setdefault(match[2], []).append(value)
-        for key, values in own.items():
-            is_one = isinstance(values, list) and len(set(values)) == 1
-            facts[_numbered(key, nth, trained.optimizers)] = values[0] if is_one else values
-    return facts
-
-
-def _schedulers(trained: Trained) -> Facts:
-    return {
-        _numbered(key, nth, trained.schedulers): value
-        for nth, scheduler in enumerate(trained.schedulers, 1)
-        for key, value in scheduler_settings(scheduler).items()
-    }
-
-
-_PARTS = {"model": _model, "optimizer": _optimizers, "scheduler": _schedulers}
-
-
-def _numbered(key: str, nth: int, among: Sequence[Any]) -> str:
-    return key if len(among) == 1 else f"{key} (of number {nth})"
+def _optimizer(optimizer: Any) -> Facts:
+    # Schedulers leave notes of their own in the groups.
+    settings = by_setting(optimizer_settings(optimizer)).items()
+    own = {key: value for key, value in settings if key.partition("[")[0] in optimizer.defaults}
+    return {"type": type(optimizer).__name__} | own
 
 
 def _wrappers(modules: Modules, *, is_split: bool) -> list[str]:
@@ -171,6 +148,7 @@ def _precision(modules: Modules, trained: Mapping[str, Trained]) -> Facts:
         kernels = [backends.cuda.matmul, *[backends.cudnn.conv] * convolves]
     return {
         "autocast": sorted(filter(None, mixed - {"float32"})),
+        "autocast in the code": may_autocast(set(map(type, modules.all))),
         "parameters": sorted({_name(each.dtype) for each in modules.parameters()}),
         "float32 kernels": sorted({each.fp32_precision for each in kernels} - {"ieee", "none"}),
     }

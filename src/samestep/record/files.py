@@ -6,7 +6,7 @@ fixed width for each update, which is quicker to write than JSON, and far quicke
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ ATTEMPTS, UPDATES = "record/attempts.jsonl", "record/updates.bin"
 
 SKETCH_SIZE = 16
 SETTINGS = ("lr", "weight_decay", "eps", "momentum", "beta2")
-"""Each is the mean over the tensors that were updated. Adam's first beta is its momentum."""
+"""Each is the mean over the trainable tensors. Adam's first beta is its momentum."""
 NO_UPDATE = 255
 """The `learner` of a step that made none."""
 
@@ -26,7 +26,8 @@ ROW = np.dtype(
     [
         ("step", "<u4"),
         ("learner", "u1"),
-        ("reserved", "u1", 3),
+        ("reserved", "u1"),
+        ("trainable", "<u2"),  # How many of the optimizers' tensors require a gradient.
         ("size", "<u4"),  # The step's tokens, or else its samples.
         ("indices", "<u4"),
         ("contents", "<u4"),  # 0 after the first steps.
@@ -76,6 +77,24 @@ def read_attempts(directory: Path) -> list[dict[str, Any]]:
         elif attempts and "end" in entry:
             attempts[-1]["end"] = entry["end"]
     return attempts
+
+
+def by_setting(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+    """Of flat settings such as "groups[0].lr", each one's value, or each group's if they differ."""
+    found: dict[str, list[Any]] = {}
+    for key, value in optimizer.items():
+        if not key.endswith("(length)"):
+            found.setdefault(key.partition("].")[2] or key, []).append(value)
+    return {key: values if len(set(values)) > 1 else values[0] for key, values in found.items()}
+
+
+def numbered(parts: Sequence[Mapping[str, Any]], prefix: str) -> dict[str, Any]:
+    """The facts of a model's optimizers, or of its schedulers, as one section."""
+    return {
+        prefix + f"number {nth}: " * (len(parts) > 1) + key: value
+        for nth, facts in enumerate(parts, 1)
+        for key, value in facts.items()
+    }
 
 
 class Writer:

@@ -46,11 +46,12 @@ _NO_BETAS = (0.0, 0.0)
 
 class _Gradient(NamedTuple):
     ring: Tensor | None
+    trainable: int
     groups: list[tuple[Any, ...]]
-    """Each one's number of updated tensors, and then its `SETTINGS`."""
+    """Each one's number of trainable tensors, and then its `SETTINGS`."""
 
 
-_NO_GRADIENT = _Gradient(None, [])
+_NO_GRADIENT = _Gradient(None, 0, [])
 
 
 class Recorder:
@@ -132,16 +133,20 @@ class Recorder:
 
     def _gradient_of(self, trained: Trained) -> _Gradient:
         gradients: list[Tensor] = []
-        groups = []
+        groups, trainable = [], 0
         for optimizer in trained.optimizers:
             for group in optimizer.param_groups:
-                own = [found for each in group["params"] if (found := each.grad) is not None]
-                gradients += own
+                held = group["params"]
+                own = [found for each in held if (found := each.grad) is not None]
+                count = len(held) if len(own) == len(held) else sum(p.requires_grad for p in held)
                 get, betas = group.get, group.get("betas") or _NO_BETAS
                 values = get("lr"), get("weight_decay"), get("eps"), get("momentum", betas[0])
-                groups.append((len(own), *map(_setting, (*values, betas[-1]))))
+                groups.append((count, *map(_setting, (*values, betas[-1]))))
+                gradients += own
+                trainable += count
         ring = self._rings.of(gradients)
-        return _Gradient(ring.detach() if ring is not None and ring.requires_grad else ring, groups)
+        ring = ring.detach() if ring is not None and ring.requires_grad else ring
+        return _Gradient(ring, trainable, groups)
 
     def _sketch_weights(self, weights: Mapping[str, Tensor]) -> dict[str, list[float]] | None:
         with torch.no_grad():
@@ -224,13 +229,14 @@ def _as_rows(held: list[tuple[Any, ...]], found: NDArray[Any]) -> files.Rows:
     with np.errstate(all="ignore"):
         for name, column in zip(names, columns, strict=True):
             rows[name] = np.array(column)
+        rows["trainable"] = np.array([each.trainable if each else 0 for each in gradients])
         rows["sketch"] = found / np.linalg.norm(found, axis=1, keepdims=True)
         rows["settings"] = _mean_settings([each.groups if each else [] for each in gradients])
     return rows
 
 
 def _mean_settings(updates: list[list[tuple[Any, ...]]]) -> NDArray[Any]:
-    """NaN for an update that moved no tensor."""
+    """NaN for a step with no update."""
     numbers = [number for groups in updates for group in groups for number in group]
     if Tensor in set(map(type, numbers)):
         numbers = numbers_of(numbers)
