@@ -19,7 +19,6 @@ from samestep.compare.log import Floats
 
 _RECENT, _LASTING, _SHIFT = 32, 4, 16
 """How many points are looked back on; for how many a jump, and a smaller shift, must last."""
-_MOST_CANDIDATES = 5000
 _GROWTH_PER_UNSEEN_STEP = 2.0
 _UNSEEN_FLIP = 2e-3
 
@@ -46,6 +45,8 @@ class Setting(NamedTuple):
     precision: Precision
     least_jump: float
     """What the optimizer can make of rounding in one update, as a distance of the losses."""
+    is_linear: bool
+    """Whether it is plain SGD, which makes nothing more of rounding."""
     moves: set[int]
     """The steps at which a run went on after a restart, perhaps on another machine."""
     routes: bool
@@ -97,20 +98,23 @@ def before(values: Floats, width: int = _RECENT) -> Floats:
 
 
 def jumps(gaps: Gaps, setting: Setting) -> list[Finding]:
-    tests = _at_the_start, _of_the_loss, _of_the_scale, _of_the_gradient, _of_both, _shifts
+    tests = _at_the_start, _of_the_loss, _of_the_scale, _of_the_gradient, _creeps, _of_both, _shifts
     return [finding for test in tests for finding in test(gaps, setting)]
 
 
 def _at_the_start(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
-    if gaps.steps[0] > 1:
+    if (step := int(gaps.steps[0])) > 1:
         return
     precision, loss = setting.precision, gaps.loss[0]
     gradient = 0.0 if gaps.gradient is None else gaps.gradient[0]
     are_both_off = loss > 30 * precision.loss and gradient > 1000 * precision.gradient
-    is_one_far = loss > precision.worst_loss or gradient > precision.worst_gradient
-    if is_one_far or (are_both_off and not setting.routes):
+    is_proof = loss > precision.worst_loss or (are_both_off and not setting.routes)
+    if is_proof or (gradient > precision.worst_gradient and precision is FLOAT32):
         text = f"{_both(gaps, 0)} from the start, more than {precision.name} rounding explains."
-        yield Finding(int(gaps.steps[0]), True, text)
+        yield Finding(step, True, text)
+    elif gradient > precision.worst_gradient:
+        why = "In 16 bits, rounding does that only to a very deep network."
+        yield Finding(step, False, f"{_both(gaps, 0)} from the start. {why}")
 
 
 def _of_the_loss(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
@@ -120,7 +124,7 @@ def _of_the_loss(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
     causes = earlier if gradient is None else np.maximum(earlier, before(gradient))
     least = setting.least_jump
     least = least if precision is FLOAT32 else max(least, precision.worst_loss)
-    for at in _first(loss > np.maximum(np.maximum(30 * earlier, 10 * causes), least)):
+    for at in _places(loss > np.maximum(np.maximum(30 * earlier, 10 * causes), least)):
         step = int(gaps.steps[at])
         unseen = step - int(gaps.steps[at - 1] if at else 0) - 1
         following = (gradient if gradient is not None and gaps.has_directions else loss)[at:]
@@ -158,7 +162,7 @@ def _of_the_scale(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
         return
     earlier = np.maximum(before(gaps.gradient), setting.precision.gradient)
     is_stretched = gaps.stretch > np.maximum(0.99 * gaps.gradient, 1e-4)
-    for at in _first(is_stretched & (gaps.stretch > 10 * earlier)):
+    for at in _places(is_stretched & (gaps.stretch > 10 * earlier)):
         if gaps.stretch[at : at + _LASTING].min() > gaps.stretch[at] / 2:
             text = f"From step {gaps.steps[at]:,} on, the gradient has the same direction but "
             yield Finding(int(gaps.steps[at]), True, f"{text}a norm {gaps.stretch[at]:.0e} apart.")
@@ -170,12 +174,24 @@ def _of_the_gradient(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
         return
     precision = setting.precision
     earlier = np.maximum(before(gradient), precision.gradient)
-    for at in _first(gradient > np.maximum(100 * earlier, precision.worst_gradient), 1):
+    for at in _places(gradient > np.maximum(100 * earlier, precision.worst_gradient), 1):
         lasting, step = gradient[at : at + _LASTING], int(gaps.steps[at])
         is_next = step - gaps.steps[at - 1] <= 1
         if is_next and len(lasting) > 1 and lasting.min() > precision.worst_gradient:
             text = f"{_both(gaps, at)} at step {step:,}, up from {earlier[at]:.0e} for the latter."
             yield Finding(step, gaps.has_directions and not setting.routes, text)
+
+
+def _creeps(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
+    """A small jump that adds up with each step. A flip is larger, or is followed by a fall."""
+    if (gradient := gaps.gradient) is None or not (gaps.has_directions and setting.is_linear):
+        return
+    earlier = np.maximum(before(gradient), setting.precision.gradient)
+    for at in _places((gradient > 30 * earlier) & (gradient < 1e-3), 1, len(gradient) - _LASTING):
+        if gradient[at + 1 : at + _LASTING].min() > gradient[at]:
+            step = int(gaps.steps[at])
+            text = f"{_both(gaps, at)} at step {step:,}, up from {earlier[at]:.0e} for the latter,"
+            yield Finding(step, False, f"{text} and then by more. Rounding seldom does that.")
 
 
 def _of_both(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
@@ -185,40 +201,47 @@ def _of_both(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
         return
     earlier = np.maximum(before(loss), max(precision.loss, setting.least_jump / 3))
     usual = np.maximum(before(gradient), precision.gradient)
-    for at in _first((loss > 3 * earlier) & (gradient > 4 * usual), _SHIFT, len(loss) - _LASTING):
+    for at in _places((loss > 3 * earlier) & (gradient > 4 * usual), _SHIFT, len(loss) - _LASTING):
         next_ones, step = slice(at, at + 2 * _LASTING), int(gaps.steps[at])
         level = np.median(gradient[next_ones])
         stays = level > 4 * usual[at] and np.median(loss[next_ones]) > 3 * earlier[at]
-        if stays and level / 3 < gradient[at] < level * 3 and step not in setting.moves:
+        is_sharp = level / 3 < gradient[at] < level * 3 and not _was_rising(gaps, at)
+        if stays and is_sharp and step not in setting.moves:
             text = f"{_both(gaps, at)} from step {step:,} on, up from {earlier[at]:.0e} and "
             yield Finding(step, True, f"{text}{usual[at]:.0e}.")
 
 
 def _shifts(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
     """One loss steps aside and stays there. It shows also after the runs have drifted."""
-    loss, gradient, precision = gaps.loss, gaps.gradient, setting.precision
+    loss, precision = gaps.loss, setting.precision
     earlier = np.maximum(before(loss), precision.loss)
-    for at in _first(loss > 2 * earlier, _SHIFT, len(loss) - _SHIFT):
+    for at in _places(loss > 2 * earlier, _SHIFT, len(loss) - _SHIFT):
         signed, step = gaps.signed_loss[at : at + 2 * _SHIFT], int(gaps.steps[at])
         side = signed * np.sign(signed[0])
-        level, low = np.median(side[:_SHIFT]), np.quantile(side, 0.1)
-        is_sharp = loss[at] > level / 3 and low > level / 4
-        has_cause = gradient is not None and (
-            gradient[at - _LASTING : at].max() > 3 * gradient[:at][-_RECENT:-_LASTING].max()
-        )
         least = precision.worst_loss if step in setting.moves else 10 * precision.loss
-        if is_sharp and level > max(3 * earlier[at], least, setting.least_jump) and not has_cause:
+        level = np.median(side[:_SHIFT])
+        if level <= max(3 * earlier[at], least, setting.least_jump) or _was_rising(gaps, at):
+            continue
+        if loss[at] > level / 3 and np.quantile(side, 0.1) > level / 4:
             yield Finding(
                 step,
                 gaps.has_directions and level > 10 * earlier[at],
-                f"From step {step:,} on, {'B' if signed[0] > 0 else 'A'}'s {gaps.name} is higher by "
-                f"about {level:.0e}, where the two had been within {earlier[at]:.0e}.",
+                f"From step {step:,} on, {'B' if signed[0] > 0 else 'A'}'s {gaps.name} is higher "
+                f"by about {level:.0e}, where the two had been within {earlier[at]:.0e}.",
             )
 
 
-def _first(flags: NDArray[np.bool_], least: int = 0, most: int | None = None) -> list[int]:
-    places = np.flatnonzero(flags[: None if most is None else max(most + 1, 0)])
-    found: list[int] = places[places >= least][:_MOST_CANDIDATES].tolist()
+def _was_rising(gaps: Gaps, at: int) -> bool:
+    """Whether the gradients had begun to part in the steps before, which moves the loss."""
+    if gaps.gradient is None:
+        return False
+    recent = gaps.gradient[:at][-_RECENT:]
+    return bool(recent[-_LASTING:].max() > 3 * recent[:-_LASTING].max())
+
+
+def _places(flags: NDArray[np.bool_], first: int = 0, last: int | None = None) -> list[int]:
+    places = np.flatnonzero(flags[: None if last is None else max(last + 1, 0)])
+    found: list[int] = places[places >= first].tolist()
     return found
 
 

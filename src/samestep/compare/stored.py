@@ -64,7 +64,7 @@ def read_run(path: Path) -> StoredRun:
     end = attempts[-1].get("end") if attempts else None
     has_record = bool(attempts)
     if manifest and (not attempts or attempts[0]["after_step"]):
-        began = _attempt_of(manifest)
+        began = _attempt_of(manifest) | {"model": _model_in(manifest["folder"])}
         # A later attempt wrote that manifest, so it tells nothing of the earlier machine.
         attempts.insert(0, {"after_step": 0} if attempts else began)
     run = StoredRun(path, attempts, has_record, updates, log, max(steps), None)
@@ -127,7 +127,7 @@ def _require_whole(run: StoredRun, has_whole_updates: bool) -> None:
         )
     for recorded, curve in run.recorded_curves().items():
         for name, logged in run.log.curves.items():
-            if recorded.endswith("loss") and name.endswith("loss"):
+            if recorded.endswith("loss") and name.rpartition("/")[2] == "loss":
                 steps, ours, theirs = paired(curve, logged)
                 differs = (ours != theirs) & np.isfinite(ours)
                 # A loop that logs another update of the step, or a mean, differs far more often.
@@ -146,19 +146,23 @@ def _without_record(path: Path) -> str:
 def _newest_manifest(path: Path) -> dict[str, Any]:
     """Empty if there is none that can be read."""
     found: list[dict[str, Any]] = []
-    folders = sorted(path.glob("checkpoints/[!.]*"), reverse=True)
-    for folder in folders:
-        is_older = folder.name.startswith("step-") and any(m["is_numbered"] for m in found)
+    has_numbered = False
+    for folder in sorted(path.glob("checkpoints/[!.]*"), reverse=True):
+        is_numbered = folder.name.startswith("step-")
+        if is_numbered and has_numbered:
+            continue
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            if not is_older:
-                manifest = json.loads((folder / _MANIFEST).read_bytes())
-                _attempt_of(manifest)
-                own = {
-                    "step": int(manifest["step"]),
-                    "is_numbered": folder.name.startswith("step-"),
-                }
-                found.append(manifest | own)
+            manifest = json.loads((folder / _MANIFEST).read_bytes())
+            _attempt_of(manifest)
+            found.append(manifest | {"step": int(manifest["step"]), "folder": folder})
+            has_numbered |= is_numbered
     return max(found, key=lambda manifest: manifest["step"], default={})
+
+
+def _model_in(checkpoint: Path) -> dict[str, Any]:
+    with suppress(OSError):
+        return {"BatchNorm": b"running_mean" in (checkpoint / "state.json").read_bytes()}
+    return {}
 
 
 def _attempt_of(manifest: dict[str, Any]) -> Attempt:

@@ -11,7 +11,7 @@ from samestep.compare.log import Floats
 from samestep.record import files
 
 # A rate may be kept in float32, and a resumed schedule may compute it another way.
-SETTINGS_TOLERANCE = 2e-6
+_SETTINGS_TOLERANCE = 2e-6
 _LEAST_LOSS_BY_NORM = 1e-2
 
 
@@ -58,10 +58,14 @@ class PairedUpdates:
             sizes=self.a["size"][own].astype(np.float64),
         )
 
-    def first_other(self, column: str) -> int | None:
-        """The first step whose checksums are both known, and differ."""
-        ours, theirs = self.a[column], self.b[column]
-        return self._first((ours != theirs) & (ours != 0) & (theirs != 0))
+    def first_other_samples(self) -> tuple[str, int, str, str] | None:
+        """The column and the first step whose checksums are known and differ, and those two."""
+        found = []
+        for column in ("indices", "contents"):
+            ours, theirs = self.a[column], self.b[column]
+            if step := self._first(flags := (ours != theirs) & (ours != 0) & (theirs != 0)):
+                found.append((column, step, f"{ours[flags][0]:08x}", f"{theirs[flags][0]:08x}"))
+        return min(found, key=lambda each: each[1], default=None)
 
     def findings(self) -> Iterator[Finding]:
         """What no rounding changes, and so shows however far the runs have drifted."""
@@ -107,7 +111,7 @@ class PairedUpdates:
 def differ(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:
     """For a setting at each step. One that has decayed to nothing has no digits left."""
     size = np.nan_to_num(np.maximum(np.abs(ours), np.abs(theirs)))
-    allowed = SETTINGS_TOLERANCE * np.maximum(size, 0.1 * size.max(initial=0))
+    allowed = _SETTINGS_TOLERANCE * np.maximum(size, 0.1 * size.max(initial=0))
     found: NDArray[np.bool_] = np.abs(ours - theirs) > allowed
     return found
 

@@ -1,0 +1,105 @@
+"""What may differ between two runs, and could not have shown in their numbers."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from samestep.compare.differences import Difference, Stages, facts_of
+from samestep.compare.jumps import Finding
+from samestep.compare.pair import Pair
+from samestep.compare.stored import StoredRun
+
+DRIFTED = 0.3, 1e-2
+"""Past these distances of gradient and loss, a change of the loss by a tenth can hide."""
+_COARSE = 1e-3, 1e-4
+"""Past these, a setting that is off by a little can."""
+_PLAIN_FLOAT32 = 1e-5
+_NAMES_THE_RUN = re.compile(
+    r"(.*\.)?((run|exp|experiment)_?(name|id|dir)|name|out|(out|log|save)_?dir)"
+)
+
+
+def blind_spots(pair: Pair) -> Iterator[Finding]:
+    yield from _of_ends(pair)
+    suspects = [f"{d.section}: {d.name}" for d in pair.differences if _may_matter(pair, d)]
+    if suspects and (step := pair.first_beyond(*_COARSE)):
+        text = f"From step {step:,} on the runs are too far apart to show whether a difference"
+        yield Finding(step, False, f"{text} matters ({listed(suspects, 3)}).")
+    elif (step := pair.first_beyond(*DRIFTED)) and (why := _not_covered(pair)):
+        text = f"From step {step:,} on the runs have drifted too far for a change to show"
+        yield Finding(step, False, f"{text}, and {why}.")
+    reached = max((gaps.steps[-1] for gaps in pair.gaps), default=0)
+    if not pair.gaps:
+        yield Finding(None, False, "The runs have no update or logged value at a common step.")
+    elif not pair.is_recorded and reached < 0.8 * pair.last_step:
+        yield Finding(None, False, f"Nothing after step {reached:,} can be compared.")
+
+
+def listed(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+
+
+def _of_ends(pair: Pair) -> Iterator[Finding]:
+    for label, run, other in (("A", pair.a, pair.b), ("B", pair.b, pair.a)):
+        last, is_shorter = run.last_step, run.last_step < other.last_step
+        if run.has_ended is False or (is_shorter and not run.has_ended):
+            of = "".join(f" of {steps}" for steps in run.values("plan", "steps")[-1:])
+            text = f"{label} has not finished: it is at step {last}{of}, and is still going or was"
+            yield Finding(None, False, f"{text} stopped. Compare again once it has ended.")
+        elif is_shorter:
+            text = f"{label} ends at step {last:,}, and the other goes on to step"
+            yield Finding(last + 1, True, f"{text} {other.last_step:,}.")
+        elif _is_cut_off(run, other):
+            text = f"{label}'s log ends at step {run.log.last_step:,}, though the run reached step"
+            yield Finding(None, False, f"{text} {last:,}, so it was cut short. Copy it again.")
+
+
+def _is_cut_off(run: StoredRun, other: StoredRun) -> bool:
+    """Whether its log stops long before the run did, where the other's goes on."""
+    if not run.log.curves or other.log.last_step <= run.log.last_step:
+        return False
+    steps = np.unique(np.concatenate([[0], *(curve.steps for curve in run.log.curves.values())]))
+    return bool(run.last_step - run.log.last_step >= np.diff(steps).max(initial=0) > 0)
+
+
+def _may_matter(pair: Pair, difference: Difference) -> bool:
+    section, name, *values = difference
+    if section == "config":
+        are_known = all(facts_of(run, section) for run in pair.runs)
+        return are_known and not all(map(_is_incidental, (name, name), values, pair.runs))
+    if section in ("optimizer", "scheduler"):
+        return not pair.is_recorded or (section == "optimizer" and name.endswith("type"))
+    if section == "plan" and name not in ("seed", "noise", "norm_group"):
+        return name != "steps" and not pair.is_recorded  # Or the indices would differ.
+    # These act at once, so a step that agrees in every digit clears them.
+    step = pair.other_samples[1] if section == "data" and pair.other_samples else 1
+    acts = section in ("plan", "model", "weights", "data")
+    return acts and pair.distance_at(step) > _PLAIN_FLOAT32
+
+
+def _is_incidental(name: str, value: Any, run: StoredRun) -> bool:
+    """A script's own name for the run, or for a part of its layout."""
+    if isinstance(value, str) and _NAMES_THE_RUN.fullmatch(name):
+        return True
+    names = "processes", "micro_batch", "micro_tokens", "workers"
+    layout = [each for own in names for each in run.values("layout", own)]
+    values = value.values() if isinstance(value, Stages) else [value]
+    return all(each in layout and (each is None or type(each) is int) for each in values)
+
+
+def _not_covered(pair: Pair) -> str | None:
+    if not pair.is_recorded:
+        return "they have no record of each step"
+    if not all(run.values("code", "script") for run in pair.runs):
+        return "their code is not known, as in a notebook"
+    # A process that a script has started knows it as a module.
+    is_one_script = all(
+        script in [*facts_of(other, "code").values(), *other.values("code", "script")]
+        for run, other in (pair.runs, pair.runs[::-1])
+        for script in run.values("code", "script")
+    )
+    files = ["script"] * (not is_one_script)
+    files += [each.name for each in pair.differ_in("code") if each.name.startswith("module")]
+    return f"their code differs ({listed(files, 3)})" if files else None
