@@ -71,7 +71,7 @@ def read_run(path: Path) -> StoredRun:
     if manifest.get("finished") or run.last_step in run.values("plan", "steps")[-1:]:
         run.has_ended = True
     elif has_record:
-        run.has_ended = bool(end) and not end["error"]
+        run.has_ended = end is not None and not end["error"]
     if end and not end["error"]:
         run.last_step = max(run.last_step, end["step"])
     if run.has_ended is not False:

@@ -70,8 +70,8 @@ class PairedUpdates:
     def findings(self) -> Iterator[Finding]:
         """What no rounding changes, and so shows however far the runs have drifted."""
         if self._uneven:
-            step, ours, theirs = self._uneven
-            yield Finding(step, True, f"In step {step:,}, A makes {ours} updates and B {theirs}.")
+            at, ours, theirs = self._uneven
+            yield Finding(at, True, f"In step {at:,}, A makes {ours} updates and B {theirs}.")
         is_idle = [rows["learner"] == files.NO_UPDATE for rows in (self.a, self.b)]
         if step := self._first(is_idle[0] != is_idle[1]):
             yield Finding(step, True, f"Only one of the runs makes an update in step {step:,}.")

@@ -85,8 +85,8 @@ def named_weights(trained: Mapping[str, Trained]) -> dict[str, Tensor]:
         prefix = f"{name}: " * (len(trained) > 1)
         for own, parameter in each.model.named_parameters():
             found.setdefault(id(parameter), (prefix + plain_name(each.model, own), parameter))
-        for parameter in (p for optimizer in each.optimizers for p in held_by(optimizer)):
-            found.setdefault(id(parameter), (f"{prefix}(parameter {len(found)})", parameter))
+        for other in (p for optimizer in each.optimizers for p in held_by(optimizer)):
+            found.setdefault(id(other), (f"{prefix}(parameter {len(found)})", other))
     return dict(found.values())
 
 
@@ -133,7 +133,8 @@ def _wrappers(modules: Modules, *, is_split: bool) -> list[str]:
 
 def _precision(modules: Modules, trained: Mapping[str, Trained]) -> Facts:
     spelled = [each.autocast for each in trained.values()]
-    spelled += [m._strategy.precision.precision for m in modules.all if is_fabric_module(m)]
+    of_fabric: list[Any] = list(filter(is_fabric_module, modules.all))
+    spelled += [each._strategy.precision.precision for each in of_fabric]
     if any("_original_forward" in vars(module) for module in modules.all):
         state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
         spelled.append(getattr(state, "_shared_state", {}).get("_mixed_precision"))

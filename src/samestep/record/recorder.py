@@ -110,7 +110,8 @@ class Recorder:
         if self._is_idle:
             return
         size = len(step.indices) if step.lengths is None else int(step.lengths.sum())
-        own_part = step.number, size, zlib.crc32(step.indices.astype("<i8", copy=False)), checksum
+        indices = zlib.crc32(step.indices.astype("<i8", copy=False).tobytes())
+        own_part = step.number, size, indices, checksum
         for update in self._open or [(_NO_GRADIENT, files.NO_UPDATE, math.inf, math.nan, math.nan)]:
             self._rows.append(update + own_part)
         self._open.clear()

@@ -104,7 +104,7 @@ def _folded(tensor: Tensor, axis: int) -> Tensor:
     if not turns:
         return tensor.float()
     body, tail = tensor.split([turns * _RING, rest], axis)
-    ring = body.unflatten(axis, (turns, _RING)).sum(axis, dtype=torch.float32)
+    ring: Tensor = body.unflatten(axis, (turns, _RING)).sum(axis, dtype=torch.float32)
     ring.narrow(axis, 0, rest).add_(tail)
     return ring
 
