@@ -102,7 +102,8 @@ def test_a_ring_takes_any_tensor_in_any_order(monkeypatch):
         table.weight.grad,
     ]
     for order in (tensors, tensors[::-1]):
-        np.testing.assert_allclose(sketch.Rings(0).of(order), ring_by_hand(tensors), 0, 1e-4)
+        ring = sketch.Rings(0).of(order).view(-1, 251).sum(0)
+        np.testing.assert_allclose(ring, ring_by_hand(tensors), 0, 1e-4)
 
 
 def test_sketches_are_as_far_apart_as_the_tensors():

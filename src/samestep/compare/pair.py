@@ -21,7 +21,8 @@ class Pair:
         self.a, self.b, self.runs = a, b, (a, b)
         self.updates = PairedUpdates(a.updates, b.updates)
         self.last_step = min(a.last_step, b.last_step)
-        self.is_recorded = len(np.unique(self.updates.steps)) >= max(self.last_step, 1)
+        recorded_steps = int(np.count_nonzero(np.diff(self.updates.steps, prepend=0)))
+        self.is_recorded = recorded_steps >= max(self.last_step, 1)
         """Whether both records hold every step that both runs made."""
         shared = [name for name in a.log.curves if name in b.log.curves]
         self.kinds = {name: logged.kind_of(name, a.log.curves, a.last_step) for name in shared}

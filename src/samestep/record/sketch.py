@@ -27,6 +27,8 @@ _SIGNS = (keys(1, np.arange(_RING * SKETCH_SIZE)) >> np.uint64(63)).reshape(_RIN
 
 # Small tensors are joined, since a copy costs less than a call for each.
 _SMALL, _MOST_JOINED = 1 << 15, 1 << 22
+_MOST_KEPT = 1 << 13
+"""So few entries are added up later, with those of other steps."""
 _JOINABLE = {torch.float32, torch.bfloat16, torch.float16}
 
 
@@ -38,7 +40,7 @@ class Rings:
         self._offsets: dict[Any, list[int] | None] = {}
 
     def of(self, tensors: Iterable[Tensor]) -> Tensor | None:
-        """None if this rank has nothing to add."""
+        """Whole turns of it, for `sketches`. None if this rank has nothing to add."""
         pieces: list[Tensor] = []
         home, pads, held = None, _pads(torch.device("cpu")), 0
         for tensor in tensors:
@@ -55,7 +57,9 @@ class Rings:
             pieces += tensor, pads[-(size := tensor.numel()) % _RING]
             if (held := held + size) > _MOST_JOINED:
                 pieces, held = [_joined(pieces)], 0
-        return _joined(pieces) if pieces else None
+        if not pieces:
+            return None
+        return flatten(pieces) if held <= _MOST_KEPT else _joined(pieces)
 
     def _own_ring(self, tensor: Any) -> Tensor | None:
         if not is_sharded(tensor):
@@ -74,9 +78,14 @@ class Rings:
 def sketches(rings: Sequence[Tensor | None]) -> NDArray[np.float64]:
     """A row for each ring, by one read."""
     found = np.zeros((len(rings), _RING))
-    for device in {ring.device for ring in rings if ring is not None}:
-        own = {n: r for n, r in enumerate(rings) if r is not None and r.device == device}
-        found[list(own)] = fetch([torch.stack(list(own.values()))])[0].numpy()
+    alike: dict[Any, dict[int, Tensor]] = {}
+    for place, ring in enumerate(rings):
+        if ring is not None:
+            alike.setdefault((ring.device, ring.shape), {})[place] = ring
+    stacks = (torch.stack(list(own.values())) for own in alike.values())
+    sums = fetch([each.unflatten(1, (each.shape[1] // _RING, _RING)).sum(1) for each in stacks])
+    for own, values in zip(alike.values(), sums, strict=True):
+        found[list(own)] = values.numpy()
     with np.errstate(all="ignore"):
         # Not a matrix product, which would wake NumPy's own threads.
         projected: NDArray[np.float64] = np.einsum("ij,jk->ik", found, _SIGNS)
