@@ -134,6 +134,7 @@ def train(
     steps=None,
     stop=None,
     around_forward=nullcontext,
+    plateau=False,
     log=None,
     **options,
 ):
@@ -168,13 +169,18 @@ def train(
         return {"loss": ss.Mean(terms(batch, 0.0)), "accuracy": ss.Mean(right.float())}
 
     options = {"audit": False, "progress": False} | options
-    with ss.Run(plan, data, state={"net": learner}, directory=directory, **options) as run:
+    state = {"net": learner}
+    if plateau:
+        state["plateau"] = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.99, 0)
+    with ss.Run(plan, data, state=state, directory=directory, **options) as run:
         for step in run:
             if step.number == late and change == "late loss":
                 smoothing = 0.1
             elif step.number == late:
                 change_midway(change, model, optimizer, data)
             step.log(train=step.update(learner, loss), **log(step) if log else {})
+            if plateau and step.number >= late:
+                state["plateau"].step(run.evaluate(validation, scores)["loss"])
             if change == "decay by hand":
                 for parameter in model.parameters():
                     parameter.detach().mul_(1 - 1e-4)

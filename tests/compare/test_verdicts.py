@@ -127,6 +127,13 @@ def test_drifted_runs_are_the_same_only_as_far_as_their_records_cover(run, tmp_p
     assert "their code differs (script)" in compare(read_run(a), edited).findings[0].text
 
 
+def test_drift_may_move_what_a_loop_decides_from_its_results(run):
+    a, b = run(**CHAOTIC, config={"x": 1}, micro_batch=12), run(**CHAOTIC, change="shorter")
+    assert "can move an early stop" in judge(a, b).findings[0].text
+    a, b = (run(**CHAOTIC, plateau=True, **own) for own in ({"micro_batch": 12}, {}))
+    assert "can move a plateau" in judge(a, b).findings[0].text
+
+
 def test_a_config_that_names_the_layout_or_the_run_casts_no_doubt(run):
     a = run(**CHAOTIC, config={"rows": None, "name": "a"})
     b = run(**CHAOTIC, config={"rows": 12, "name": "b"}, micro_batch=12)

@@ -37,6 +37,15 @@ def blind_spots(pair: Pair) -> Iterator[Finding]:
         yield Finding(None, False, f"Nothing after step {reached:,} can be compared.")
 
 
+def unless_drifted(pair: Pair, finding: Finding, decision: str) -> Finding:
+    """For a decision that a loop takes from its own results, which rounding may have moved."""
+    step = pair.first_beyond(*DRIFTED)
+    if step is None or finding.step is None or step >= finding.step:
+        return finding
+    why = f"The runs have drifted since step {step:,}, which can move {decision}."
+    return Finding(finding.step, False, f"{finding.text} {why}")
+
+
 def listed(names: list[str], most: int) -> str:
     return ", ".join(names[:most]) + ", ..." * (len(names) > most)
 
@@ -50,7 +59,9 @@ def _of_ends(pair: Pair) -> Iterator[Finding]:
             yield Finding(None, False, f"{text} stopped. Compare again once it has ended.")
         elif is_shorter:
             text = f"{label} ends at step {last:,}, and the other goes on to step"
-            yield Finding(last + 1, True, f"{text} {other.last_step:,}.")
+            found = Finding(last + 1, True, f"{text} {other.last_step:,}.")
+            is_early = last not in run.values("plan", "steps")[-1:]
+            yield unless_drifted(pair, found, "an early stop") if is_early else found
         elif _is_cut_off(run, other):
             text = f"{label}'s log ends at step {run.log.last_step:,}, though the run reached step"
             yield Finding(None, False, f"{text} {last:,}, so it was cut short. Copy it again.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from samestep.compare import logged
-from samestep.compare.blind_spots import DRIFTED, blind_spots, listed
+from samestep.compare.blind_spots import DRIFTED, blind_spots, listed, unless_drifted
 from samestep.compare.differences import Difference, Stages
 from samestep.compare.jumps import BFLOAT16, Finding, Gaps, jumps
 from samestep.compare.log import paired
@@ -54,7 +54,7 @@ class Comparison:
 def compare(a: StoredRun, b: StoredRun) -> Comparison:
     with np.errstate(all="ignore"):
         pair = Pair(a, b)
-        found = [*_of_training(pair), *pair.updates.findings(), *_of_settings(pair)]
+        found = [*_of_training(pair), *_of_updates(pair), *_of_settings(pair)]
         found += [*_of_the_start(pair), *_of_logs(pair), *blind_spots(pair)]
         proofs = [finding for finding in found if finding.is_proof]
         return Comparison(
@@ -102,6 +102,16 @@ def _unless_narrow(pair: Pair, finding: Finding) -> Finding:
     return Finding(finding.step, False, f"{finding.text} {why}")
 
 
+def _of_updates(pair: Pair) -> Iterator[Finding]:
+    found = list(pair.updates.findings())
+    for name in () if pair.is_recorded else pair.named(Kind.RATE):
+        found += logged.other_rate(name, pair.a.log.curves[name], pair.b.log.curves[name])
+    follows_results = "Plateau" in str(pair.facts("scheduler", "type"))
+    for finding in found:
+        is_chosen = follows_results and re.search(r"\blr\b", finding.text)
+        yield unless_drifted(pair, finding, "a plateau") if is_chosen else finding
+
+
 def _of_settings(pair: Pair) -> Iterator[Finding]:
     found = pair.differ_in("optimizer")
     if any(each.name.endswith("type") for each in found):
@@ -145,8 +155,6 @@ def _of_logs(pair: Pair) -> Iterator[Finding]:
     for name, kind in pair.kinds.items():
         curves = pair.a.log.curves[name], pair.b.log.curves[name]
         stands_in = name in pair.stand_ins
-        if kind is Kind.RATE and not pair.is_recorded:
-            yield from logged.other_rate(name, *curves)
         if kind in _RESULTS or stands_in:
             yield from logged.not_finite(name, *curves, is_loss=stands_in)
         if kind in _RESULTS and not stands_in:

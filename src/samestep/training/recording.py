@@ -33,11 +33,16 @@ class Recording:
     ) -> None:
         """With the state loaded. `parent` is the run that this one has just branched from."""
         learners = self._state.learners
-        trained = {
-            name: Trained(each.model, each.optimizers, each.schedulers, each.precision)
-            for name, each in learners.items()
-        }
-        for name, entry in self._state.entries.items():
+        entries = self._state.entries
+        beside = [
+            s for n, entry in entries.items() if n not in learners for s in entry.schedulers()
+        ]
+        trained = {}
+        for name, each in learners.items():
+            stepped_by_loop = [s for s in beside if any(s.optimizer is o for o in each.optimizers)]
+            schedulers = [*each.schedulers, *stepped_by_loop]
+            trained[name] = Trained(each.model, each.optimizers, schedulers, each.precision)
+        for name, entry in entries.items():
             if isinstance(entry, ModuleEntry) and name not in learners:
                 trained[name] = Trained(entry.model)
         self._recorder.begin(finished_steps, trained, config, parent)
