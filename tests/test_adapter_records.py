@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from lightning.pytorch.loggers import CSVLogger
 
 from samestep import SamestepWarning
+from samestep.cli import main
 from samestep.record.files import read_attempts, read_updates
 from tests.lightning_adapter import test_branch as lightning
 from tests.transformers_adapter import test_branch as transformers
@@ -42,8 +44,13 @@ def test_twins_have_one_record_and_another_seed_another(tmp_path, ranks, train):
     train(tmp_path / "resumed", 5, resume=tmp_path / "a", config={"width": 8})
     assert_same_steps(tmp_path / "resumed", tmp_path / "a")
     train(tmp_path / "other", seed=1)
-    with pytest.raises(AssertionError, match="Not equal"):
-        assert_same_steps(tmp_path / "other", tmp_path / "a")
+    for name, status, words in (
+        ("twin", 0, "The same experiment"),
+        ("resumed", 0, "The same experiment"),
+        ("other", 1, "seed"),
+    ):
+        done = CliRunner().invoke(main, ["compare", str(tmp_path / "a"), str(tmp_path / name)])
+        assert (done.exit_code, words in done.output) == (status, True), done.output
 
 
 def test_a_record_alone_does_not_fail_a_script_that_resumes_from_any_file(tmp_path):
