@@ -34,7 +34,8 @@ def evidence(result: Comparison) -> list[str]:
     lines = [finding.text for finding in result.findings]
     first = result.first_difference
     if first is not None and (result.status != OTHER or first < (result.step or 0)):
-        lines.append(f"The numbers first differ at step {first:,}.")
+        how = ", by no more than rounding could" * (result.status == OTHER)
+        lines.append(f"The numbers first differ at step {first:,}{how}.")
     for gaps in result.gaps if result.status == SAME and first is not None else ():
         is_gradient = gaps.has_directions and gaps.gradient is not None
         own: Any = gaps.gradient if is_gradient else gaps.loss

@@ -38,6 +38,7 @@ class Comparison:
     first_difference: int | None
     """The first step at which a compared number differs at all."""
     drifted_at: int | None
+    """From where rounding has taken them so far apart that a change can hide."""
 
     @property
     def status(self) -> int:
@@ -57,15 +58,17 @@ def compare(a: StoredRun, b: StoredRun) -> Comparison:
         found = [*_of_training(pair), *_of_updates(pair), *_of_settings(pair)]
         found += [*_of_the_start(pair), *_of_logs(pair), *blind_spots(pair)]
         proofs = [finding for finding in found if finding.is_proof]
+        found, drifted_at = _earliest(proofs or found), pair.first_beyond(*DRIFTED)
+        is_effect = bool(proofs) and (found[0].step or 0) <= (drifted_at or 0)
         return Comparison(
             a,
             b,
-            _earliest(proofs or found),
+            found,
             pair.differences,
             pair.gaps,
             list(_notes(pair, of_values=not proofs)),
             _first_difference(pair),
-            pair.first_beyond(*DRIFTED),
+            None if is_effect else drifted_at,
         )
 
 
