@@ -31,13 +31,13 @@ SIGNATURES = {
     "Learner.updates": None,
     "Run": "plan, dataset, *, state=mappingproxy({}), micro_batch=None, micro_tokens=None, "
     "packed=False, collate=None, workers=0, prefetch_factor=None, worker_timeout=None, "
-    "directory=None, "
-    "keep=None, loggers=None, bitwise=False, audit=True, accept=(), noise='sample', mesh=None, "
-    "progress=True",
+    "directory=None, keep=None, resume_from=None, config=None, loggers=None, bitwise=False, "
+    "audit=True, accept=(), noise='sample', mesh=None, progress=True",
     "Run.audits": None,
     "Run.limits": None,
     "Run.evaluate": "self, dataset, fn, *, micro_batch=None, micro_tokens=None, lengths=None, "
     "collate=None",
+    "Run.log": "self, **groups",
     "Run.wait_for_save": "self",
     "Step": None,
     "Step.number": None,

@@ -21,7 +21,9 @@ LAYOUT_KEYS = frozenset({
     "micro_batch", "micro_batch_size", "micro_tokens", "accumulation", "accumulate_grad_batches",
     "gradient_accumulation_steps", "per_device_train_batch_size", "per_device_eval_batch_size",
     "processes", "world_size", "local_rank", "device", "devices", "workers", "num_workers",
-    "prefetch_factor", "directory", "output_dir", "resume_from",
+    "prefetch_factor", "num_nodes", "accelerator", "eval_accumulation_steps",
+    "dataloader_num_workers", "directory", "output_dir", "default_root_dir", "logging_dir",
+    "resume", "resume_from", "resume_from_checkpoint", "ckpt_path",
 })  # fmt: skip
 _SECRET = re.compile(r"token|(.*_)?((hf|hub|auth|access|api)_token|(api|secret|access)_key)"
                      r"|(.*_)?(password|secret)")  # fmt: skip

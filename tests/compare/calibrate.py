@@ -54,7 +54,7 @@ def judged(change, a, b, scratch):
     bare = []
     for name, run in (("a", a), ("b", b)):
         shutil.rmtree(scratch / name, ignore_errors=True)
-        left_out = shutil.ignore_patterns("record", "*.safetensors")
+        left_out = shutil.ignore_patterns("_record", "*.safetensors")
         bare.append(read_run(shutil.copytree(run.path, scratch / name, ignore=left_out)))
     return [
         compare(*pair) for pair in ((with_config(a, None), with_config(b, change)), (a, b), bare)

@@ -132,7 +132,7 @@ def test_a_log_that_has_been_through_windows_is_read(runs, copy):
 
 
 def test_a_loss_that_is_not_finite_in_one_log_gives_no_verdict(runs, copy, tmp_path):
-    shutil.rmtree(copy / "record")
+    shutil.rmtree(copy / "_record")
     edit_log(copy, lambda lines: lines[:6] + [with_loss(e, float("nan")) for e in lines[6:]])
     shown = compare(runs / "a", copy, "--report", tmp_path / "page.html", status=2)
     assert 'At step 7, "train/loss" is not finite in B alone' in shown

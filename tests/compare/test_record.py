@@ -198,7 +198,7 @@ def test_a_branch_takes_over_its_parents_record(tmp_path):
 
 @pytest.mark.filterwarnings("error")
 def test_a_record_that_cannot_be_written_loses_no_step(tmp_path, capsys):
-    (tmp_path / "record").write_text("A file is in the way.")
+    (tmp_path / "_record").write_text("A file is in the way.")
     assert train(tmp_path)[0] == train(None)[0]
     assert capsys.readouterr().err.count("is incomplete") == 1
     assert (tmp_path / "checkpoints/step-00000009").is_dir()

@@ -40,7 +40,7 @@ def named(result):
 
 
 def without_record(path, tmp_path):
-    return shutil.copytree(path, tmp_path / path.name, ignore=shutil.ignore_patterns("record"))
+    return shutil.copytree(path, tmp_path / path.name, ignore=shutil.ignore_patterns("_record"))
 
 
 @pytest.mark.parametrize("precision", [None, "bf16"])

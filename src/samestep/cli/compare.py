@@ -52,7 +52,7 @@ def _require_writable(path: Path, runs: list[Path]) -> None:
     if not os.access(path.absolute().parent, os.W_OK):
         raise InputError(f"Cannot write {path}: its folder is missing or read-only.")
     for run in (run.resolve() for run in runs):
-        own = ("metrics.jsonl", "timing.jsonl", "record", "checkpoints")
+        own = ("metrics.jsonl", "timing.jsonl", "_record", "checkpoints")
         if any(path.resolve().is_relative_to(run / name) for name in own):
             raise InputError(f"{path} belongs to the run, and would be lost. Choose another name.")
 

@@ -5,15 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep.config import Config, config_changes, flat_config
+from samestep.config import config_changes, flat_config
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, SamestepError, raised_on_all_ranks, warn
 
-# Scripts pass all their options, and these differ between the attempts of one experiment.
-_OF_AN_ATTEMPT = frozenset({
-    "resume", "ckpt_path", "resume_from_checkpoint", "default_root_dir", "logging_dir", "num_nodes",
-    "accelerator", "eval_accumulation_steps", "dataloader_num_workers",
-})  # fmt: skip
 _SHOWN = 4
 
 Latest = Callable[[str], str | None]
@@ -30,7 +25,7 @@ class Lineage:
                 "run's directory."
             )
         self._given = None if resume_from is None else os.fspath(resume_from)
-        self.config = _without_attempt(flat_config(config))
+        self.config = flat_config(config)
         self.parent: str | None = None
         """The checkpoint of another run, if this call of training begins there."""
         self._origin: dict[str, Any] | None = None
@@ -147,9 +142,3 @@ def require_steps_left(done: int, steps: float) -> None:
 
 def _resolved(path: Any) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
-
-
-def _without_attempt(config: Config | None) -> Config | None:
-    if config is None:
-        return None
-    return {k: v for k, v in config.items() if k.rpartition(".")[2] not in _OF_AN_ATTEMPT}

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from samestep.data.batches import map_leaves
+from samestep.data.pack import IGNORED
 from samestep.integrations.counts import Count, CountCheck, Counted, counted
 from samestep.lightning.loaders import Notify
 
-_IGNORED = -100
 _BATCHES_SEARCHED = 8
 
 
@@ -44,7 +44,7 @@ class Counter:
 
     def _look_for_masks(self, leaf: Any) -> Any:
         is_labels = isinstance(leaf, Tensor) and not leaf.is_floating_point() and leaf.itemsize > 1
-        if is_labels and (leaf == _IGNORED).any():
+        if is_labels and (leaf == IGNORED).any():
             self._notify(
                 "A batch holds labels of -100, but with no `count` the loss is taken to be a mean "
                 "over samples. Pass `count`, a function of a batch that gives what the loss "

@@ -14,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 FORMAT = 1
-ATTEMPTS, UPDATES = "record/attempts.jsonl", "record/updates.bin"
+FOLDER = "_record"
+"""Trainer's `push_to_hub` leaves out names that begin with an underscore."""
+ATTEMPTS, UPDATES = f"{FOLDER}/attempts.jsonl", f"{FOLDER}/updates.bin"
 
 SKETCH_SIZE = 16
 SETTINGS = ("lr", "weight_decay", "eps", "momentum", "beta2")

@@ -10,11 +10,11 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.auto import modeling_auto as auto
 
 from samestep.data.batches import tensors_in
+from samestep.data.pack import IGNORED
 from samestep.errors import InputError, warn
 from samestep.integrations.counts import Count, CountCheck, Counted, counted, now_or_later
 from samestep.losses.terms import Check
 
-_IGNORED = -100
 _TOKEN_HEADS = ("ForMaskedLM", "ForTokenClassification", "ForConditionalGeneration")
 # Listed as causal language models, like the decoders of BART and its kin, but they do not shift.
 _UNSHIFTED = ("trocr", "xlm", "xlnet")
@@ -55,7 +55,7 @@ class Counter:
             return None
         if self._shifts:
             labels = batch.get("shift_labels", labels[..., 1:])
-        found: Tensor = (labels != _IGNORED).sum()
+        found: Tensor = (labels != IGNORED).sum()
         return float(found) if found.is_cpu else found
 
     def verify(
@@ -68,7 +68,7 @@ class Counter:
         later = self._check(loss, count, is_cut=is_cut)
         is_settled = self._is_settled or self._check.is_sure or self._count
         if not is_settled and self._is_doubtful and isinstance(labels, Tensor):
-            later += now_or_later(self._warn_if, (labels == _IGNORED).any())
+            later += now_or_later(self._warn_if, (labels == IGNORED).any())
         return later
 
     def _warn_if(self, has_ignored: Tensor) -> None:

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from samestep.data.batches import map_leaves, tensors_in
+from samestep.data.pack import IGNORED
 from samestep.noise.draws import Draws
-
-IGNORED = -100
 
 
 class Extent(NamedTuple):

@@ -13,6 +13,7 @@ from transformers.trainer_pt_utils import find_batch_size, nested_concat, nested
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from samestep.data.batches import map_leaves, to_device
+from samestep.data.pack import IGNORED
 from samestep.data.prefetch import Workers
 from samestep.data.source import Source, evaluation_request
 from samestep.data.streams.stream import is_stream
@@ -213,14 +214,14 @@ def _generated(trainer: Any, tokens: list[Any], labels: list[Any], prompts: list
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     names = ("pad_token_id", "eos_token_id")
     pads = (getattr(owner, name, None) for name in names for owner in (config, tokenizer, model))
-    pad = next((each for each in pads if isinstance(each, int)), padding.IGNORED)
+    pad = next((each for each in pads if isinstance(each, int)), IGNORED)
     if all(map(_is_table, tokens)):
         prompts = [None] * len(prompts) if model.is_encoder_decoder else prompts
         alone = list(map(partial(padding.generated_alone, pad=pad), tokens, prompts))
         tokens = padding.widened(alone, config.max_length or 0, pad)
     if all(map(_is_table, labels)):
-        fill = getattr(trainer.data_collator, "label_pad_token_id", padding.IGNORED)
-        labels = [own.masked_fill(own == padding.IGNORED, fill) for own in labels]
+        fill = getattr(trainer.data_collator, "label_pad_token_id", IGNORED)
+        labels = [own.masked_fill(own == IGNORED, fill) for own in labels]
         labels = padding.widened(labels, config.max_length or 0, fill)
     return tokens, labels
 
