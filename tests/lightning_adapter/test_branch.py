@@ -241,16 +241,26 @@ def test_a_layer_that_a_callback_has_unfrozen_goes_on_as_it_was(tmp_path):
 
     class Rest(Scheduled):
         def configure_optimizers(self):
-            optimizer = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.1)
+            optimizer = torch.optim.Adam(
+                [p for p in self.parameters() if p.requires_grad], self.rate
+            )
             return [optimizer], [{"scheduler": STEP(optimizer), "interval": "step"}]
 
-    def fit(name, resume=None, **keywords):
-        module, callbacks = Rest(None, None, None, None), [Unfreezing(), saver(tmp_path / name)]
+    last_rates = {}
+
+    def fit(name, resume=None, rate=0.1, unfreezes=True, **keywords):
+        module = Rest(rate, None, None, None)
+        callbacks = [Unfreezing()] * unfreezes + [saver(tmp_path / name)]
         strategy = {"batch_size": 12, "count": module.count} | keywords
         trainer = make_trainer(strategy, max_steps=8, callbacks=callbacks)
         trainer.fit(module, loader(sentences(30)), ckpt_path=resume)
+        last_rates[name] = [group["lr"] for group in trainer.optimizers[0].param_groups]
         return module.net.state_dict()
 
     unbroken = fit("a")
     assert_close(fit("b", resume_from=tmp_path / "a" / "step=5.ckpt"), unbroken, 0)
     assert_close(fit("c", tmp_path / "b" / "step=7.ckpt"), unbroken, 0)
+    fit("d", rate=0.05, resume_from=tmp_path / "a" / "step=5.ckpt")
+    assert last_rates["d"] == pytest.approx([last_rates["a"][0] / 2, last_rates["a"][1]])
+    with pytest.raises(CheckpointError, match="keep the callbacks that add any"):
+        fit("e", unfreezes=False, resume_from=tmp_path / "a" / "step=5.ckpt")

@@ -1,6 +1,7 @@
 """`resume_from=`, against one plain loop that changes its rate at the branch's step."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -83,6 +84,14 @@ def halving(optimizer):
     return lr.ExponentialLR(optimizer, 0.5)
 
 
+def stepped_thrice(optimizer):
+    scheduler = halving(optimizer)
+    for _ in range(3):
+        optimizer.step()
+        scheduler.step()
+    return scheduler
+
+
 def plateau(optimizer):
     return lr.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
 
@@ -111,6 +120,16 @@ CASES = {
         {"schedule": lambda o: lr.LambdaLR(o, lambda n: 1.0)},
         {"schedule": lambda o: lr.LambdaLR(o, lambda n: 0.5)},
         FLAT + [0.05] * 4,
+    ),
+    "a schedule in epochs over a longer run": (
+        {"by_loop": lambda o: lr.ConstantLR(o, 1.0)},
+        {"by_loop": lambda o: lr.CosineAnnealingLR(o, 5)},
+        FLAT + [0.05 * (1 + math.cos(math.pi * n / 5)) for n in (3, 3, 4, 4)],
+    ),
+    "a new scheduler that the script has stepped": (
+        {},
+        {"by_loop": stepped_thrice},
+        FLAT + BY_LOOP[AT:],
     ),
     "a plateau goes on": ({"by_loop": plateau}, {"by_loop": plateau}, PLATEAU),
     "a plateau is left out": ({"by_loop": plateau}, {}, PLATEAU[:AT] + [0.1] * 4),
@@ -148,6 +167,44 @@ def test_other_settings_change_and_leave_the_schedule_alone(tmp_path):
     torch.testing.assert_close(found, expected)
 
 
+ADDED = {
+    "unchanged": (halving, halving, 0.1, [0.1 / 64, 0.1 / 128], [0.01 / 16, 0.01 / 32]),
+    "another rate": (halving, halving, 0.2, [0.2 / 64, 0.2 / 128], [0.01 / 16, 0.01 / 32]),
+    "a cool-down": (None, cool_down, 0.1, [0.1, 0.075], [0.01, 0.0075]),
+    "in stages": (None, in_stages, 0.1, [0.1, 0.075], [0.01, 0.0075]),
+}
+
+
+@pytest.mark.parametrize("case", ADDED)
+def test_a_group_that_the_loop_added_keeps_its_settings_and_follows_the_schedule(tmp_path, case):
+    def gradually(directory, schedule, rate, **options):
+        model = make_model()
+        model[0].requires_grad_(False)
+        optimizer = torch.optim.AdamW(model[1].parameters(), lr=rate)
+        learner = ss.Learner(model, optimizer, scheduler=schedule and schedule(optimizer))
+        plan, state = ss.Plan(len(DATA), batch_size=5, steps=STEPS), {"net": learner}
+        with ss.Run(plan, DATA, state=state, directory=directory, **options) as run:
+            for step in run:
+                if step.number == 3:
+                    added = {"lr": 0.01, "weight_decay": 0.0}
+                    optimizer.add_param_group(
+                        {"params": model[0].requires_grad_().parameters()} | added
+                    )
+                step.log(train=step.update(learner, lambda x: ss.Mean((model(x) - x) ** 2)))
+                step.save()
+        return [group["weight_decay"] for group in optimizer.param_groups]
+
+    old, new, rate, *expected = ADDED[case]
+    gradually(tmp_path / "a", old, 0.1)
+    for lost in ((), (8, 9, 10)):
+        for step in lost:
+            shutil.rmtree(point(tmp_path / "b", step))
+        assert gradually(tmp_path / "b", new, rate, resume_from=point(tmp_path / "a")) == [0.01, 0]
+        for group, rates in enumerate(expected):
+            found = [row[f"train/lr/{group}"] for row in rows(tmp_path / "b")[AT : AT + 2]]
+            assert found == pytest.approx(rates)
+
+
 def test_a_branch_on_another_layout(tmp_path, ranks):
     train(tmp_path / "a", stop=AT)
     for found in ranks(3, train, tmp_path / "b", resume_from=tmp_path / "a", rate=0.01):
@@ -177,11 +234,13 @@ def test_the_loops_variables_go_on_unless_they_are_left_out(tmp_path):
 REFUSED = {
     "batch_size was 5, now 8": {"batch_size": 8},
     "which differs at step 6": {"batch_size": {1: 5, 6: 8}},
+    "nothing tells how often": {"by_loop": halving},
+    "would have stepped": {"by_loop": lambda o: lr.ChainedScheduler([halving(o)])},
     "no step is left": {"steps": AT},
     "now ends at step 4": {"steps": 4},
     'state."average".. is not in the checkpoint': {"state": {"average": make_model()}},
-    "LinearLR ends after 4 updates": {"schedule": lambda o: lr.LinearLR(o, 1.0, 0.1, 4)},
-    "AnnealingLR ends after 4 updates": {"schedule": lambda o: lr.CosineAnnealingLR(o, 4)},
+    "LinearLR ends after 4 of": {"schedule": lambda o: lr.LinearLR(o, 1.0, 0.1, 4)},
+    "AnnealingLR ends after 4 of": {"schedule": lambda o: lr.CosineAnnealingLR(o, 4)},
     "LambdaLR ends after 4": {"schedule": lambda o: lr.LambdaLR(o, lambda n: max(0, 1 - n / 4))},
 }
 

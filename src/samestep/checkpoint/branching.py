@@ -2,15 +2,16 @@
 
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LinearLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LinearLR, OneCycleLR, ReduceLROnPlateau
 
+from samestep.checkpoint.compat import with_inner
 from samestep.checkpoint.settings import MACHINE_SETTINGS, Settings, optimizer_settings
 from samestep.errors import CheckpointError
 
@@ -21,7 +22,7 @@ _MOST_STEPS_TRIED = 100_000
 
 
 class ScriptRates:
-    """Make it before the checkpoint is loaded, and call `apply` afterwards."""
+    """Make it before the checkpoint's groups are added or loaded, and call `apply` afterwards."""
 
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
         self._optimizers, self._schedulers = list(optimizers), list(schedulers)
@@ -37,12 +38,15 @@ class ScriptRates:
             for index in range(len(groups))
         )
 
-    def apply(self, began: Sequence[Settings], taken: Sequence[int] | None, left: int) -> None:
+    def apply(
+        self, began: Sequence[Settings], taken: Sequence[int] | None, left: Sequence[int]
+    ) -> None:
         """Put back the settings in which the script differs from `began`.
 
         Others stay as saved, since an optimizer may keep its state among them. With `taken`, the
         schedule is another: each scheduler starts anew, and is stepped that many times. `left` is
-        the number of steps that the branch is to make.
+        how often the branch is yet to step each, or 0 if that is not known. Groups that only the
+        old loop added keep their rates, and follow the new schedule from there.
         """
         parts = zip(self._optimizers, began, self._settings, self._groups, strict=True)
         for optimizer, old, new, groups in parts:
@@ -50,17 +54,31 @@ class ScriptRates:
                 _set(group, {n: v for n, v in own.items() if _is_changed(old, new, index, n)})
         if taken is None:
             return
-        for scheduler, done in zip(self._schedulers, taken, strict=True):
+        with self._scripts_groups_alone():
+            for scheduler, done, rest in zip(self._schedulers, taken, left, strict=True):
+                self._start_anew()
+                if done and rest and self._ends_after(scheduler, rest, done):
+                    raise CheckpointError(
+                        f"The {type(scheduler).__name__} ends after {rest} of its steps, as many "
+                        "as the branch has left. But a schedule counts from the start of the whole "
+                        f"run, and {done} are taken. Make it over all of them, as in `LambdaLR("
+                        f"optimizer, lambda n: min(1, ({done + rest} - n) / {rest}))`."
+                    )
             self._start_anew()
-            if done and self._ends_after(scheduler, left, done):
-                raise CheckpointError(
-                    f"The {type(scheduler).__name__} ends after {left} updates, as many as the "
-                    "branch has left. But a schedule counts from the start of the whole run, and "
-                    f"{done} are taken. Make it over all of them, as in `LambdaLR(optimizer, "
-                    f"lambda n: min(1, ({done + left} - n) / {left}))`."
-                )
-        self._start_anew()
-        _advance(self._schedulers, taken)
+            _advance(self._schedulers, taken)
+        for part in with_inner(self._schedulers):
+            _extend_to_all_groups(part)
+
+    @contextmanager
+    def _scripts_groups_alone(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for optimizer, own in zip(self._optimizers, self._groups, strict=True):
+                undo.callback(optimizer.param_groups.extend, optimizer.param_groups[len(own) :])
+                del optimizer.param_groups[len(own) :]
+            for part in with_inner(self._schedulers):
+                if functions := getattr(part, "lr_lambdas", None):
+                    del functions[len(part.optimizer.param_groups) :]
+            yield
 
     def _start_anew(self) -> None:
         for scheduler, state in zip(self._schedulers, self._states, strict=True):
@@ -82,18 +100,35 @@ class ScriptRates:
         rates = []
         # A schedule may know nothing of steps to come, as one in a stream's tokens does not.
         with suppress(ArithmeticError, LookupError, RuntimeError, ValueError), _stepping_alone():
-            for count in (left - 1, 1, 1):
-                for _ in range(count):
-                    scheduler.step()
+            for _ in range(left + 1):
+                scheduler.step()
                 rates.append(max(float(g["lr"]) for g in scheduler.optimizer.param_groups))
             # A new warm-up may begin at zero, at the branch's own step.
-            return rates[0] > 0 >= rates[1] and (left != done or rates[2] <= 0)
+            return min(rates[:-2]) > 0 >= rates[-2] and (left != done or rates[-1] <= 0)
         return False
 
 
 def can_be_replayed(scheduler: Any) -> bool:
     """Whether a scheduler that the loop steps needs no argument for it."""
     return hasattr(scheduler, "last_epoch") and not isinstance(scheduler, ReduceLROnPlateau)
+
+
+def _extend_to_all_groups(scheduler: Any) -> None:
+    """Each further group is to stay in proportion to the first."""
+    if not (bases := getattr(scheduler, "base_lrs", None)):
+        return
+    groups = scheduler.optimizer.param_groups
+    if len(groups) > len(bases) and isinstance(scheduler, OneCycleLR | CyclicLR):
+        raise CheckpointError(
+            f"The {type(scheduler).__name__} has no rates for a parameter group that the "
+            "checkpoint's run added. Make all of the optimizer's groups before the scheduler."
+        )
+    factor = float(groups[0]["lr"]) / float(bases[0]) if bases[0] else 0.0
+    for group in groups[len(bases) :]:
+        group["initial_lr"] = float(group["lr"]) / (factor or 1)
+        bases.append(group["initial_lr"])
+        if functions := getattr(scheduler, "lr_lambdas", None):
+            functions.append(functions[0])
 
 
 def _advance(schedulers: Sequence[Any], taken: Sequence[int]) -> None:

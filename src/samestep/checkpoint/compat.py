@@ -22,6 +22,11 @@ def inner_schedulers(scheduler: Any) -> Sequence[Any]:
     return getattr(scheduler, "_schedulers", ())
 
 
+def with_inner(schedulers: Any) -> list[Any]:
+    """These, and the parts of each `SequentialLR` or `ChainedScheduler`."""
+    return [part for each in schedulers for part in (each, *with_inner(inner_schedulers(each)))]
+
+
 def state_without_rates(scheduler: Any) -> dict[str, Any]:
     """Its state dict, less its copy of the optimizer's rates."""
     return {name: value for name, value in scheduler.state_dict().items() if name != "_last_lr"}

@@ -126,12 +126,15 @@ class Branch(NamedTuple):
         """Every rank must call, once the optimizers are loaded.
 
         `taken` is how often the run would have stepped each scheduler, or None if nothing tells.
+        `left` is how often the branch is yet to step the first.
         """
         try:
             counts = (
                 list(map(_to_replay, self.schedulers, taken)) if self.has_new_schedule else None
             )
-            self.rates.apply(self.began, counts, left)
+            self.rates.apply(
+                self.began, counts, [left * (not n) for n in range(len(self.schedulers))]
+            )
         except CheckpointError as error:
             raise raised_on_all_ranks(error) from None
 

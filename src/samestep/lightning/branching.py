@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.distributed.communicator import Communicator
-from samestep.errors import InputError
+from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
 from samestep.integrations.lineage import Lineage
 from samestep.lightning.clock import Clock
 from samestep.lightning.folders import log_folders, savers
@@ -44,6 +44,19 @@ def forget_parents_files(trainer: Any, states: MutableMapping[str, Any]) -> None
     """A ModelCheckpoint would name them as its best, and delete them when it has better ones."""
     for callback in savers(trainer):
         states.pop(callback.state_key, None)
+
+
+def require_same_groups(optimizers: Iterable[Any], saved: Iterable[Any]) -> None:
+    old = [[len(group["params"]) for group in each["param_groups"]] for each in saved]
+    new = [[len(group["params"]) for group in each.param_groups] for each in optimizers]
+    if old != new:
+        raise raised_on_all_ranks(
+            CheckpointError(
+                f"A branch keeps the optimizers' state, but their groups held {old} parameters, "
+                f"and now hold {new}. Make the groups, and keep the callbacks that add any, as in "
+                "the parent's run. Or load only the weights and start a new run."
+            )
+        )
 
 
 def schedule_counts(

@@ -132,6 +132,7 @@ class Checkpoints:
         trainer = self._trainer
         require_steps_left(trainer.global_step, branching.length_of(trainer))
         branch = self._settings.branch(self._loaded["settings"] if self._loaded else None)
+        branching.require_same_groups(trainer.optimizers, checkpoint["optimizer_states"])
         load()
         if branch.has_new_schedule:
             checkpoint["lr_schedulers"] = []  # Lightning loads them next.

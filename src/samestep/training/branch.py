@@ -1,45 +1,52 @@
 """Loads another run's state under the script's own rates, schedules and frozen layers."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
 from samestep import arguments
 from samestep.checkpoint.branching import ScriptRates, can_be_replayed
 from samestep.checkpoint.module_flags import modes, trained
+from samestep.errors import CheckpointError
 from samestep.training.entries import DictEntry, Entry, Facts, LearnerEntry, ModuleEntry
 from samestep.training.state import State
 
 
 def entry_differences(state: State, facts: Mapping[str, Facts]) -> list[str]:
     """A branch may leave entries out, and add those that owe nothing to the steps taken."""
-    return [
-        f'`state["{name}"]` is not in the checkpoint, which holds {list(facts)}'
-        if name not in facts
-        else f'`state["{name}"]` was a {facts[name]["kind"]}, now a {entry.kind}'
-        for name, entry in state.entries.items()
-        if facts.get(name, {}).get("kind") != entry.kind
-        and (name in facts or not (isinstance(entry, DictEntry) or _is_scheduler(entry)))
-    ]
+    found = []
+    for name, entry in state.entries.items():
+        old, own = facts.get(name, {}), f'`state["{name}"]`'
+        if old and old["kind"] != entry.kind:
+            found.append(f"{own} was a {old['kind']}, now a {entry.kind}")
+        elif not (old or isinstance(entry, DictEntry) or _is_scheduler(entry)):
+            found.append(f"{own} is not in the checkpoint, which holds {list(facts)}")
+    return found
 
 
 class Branch:
     """What the script makes as the old run's script did is loaded as a resume would load it."""
 
     def __init__(self, state: State, own: Mapping[str, Facts], old: Mapping[str, Facts]) -> None:
-        """`own` is what the script began with, and `old` the manifest's `state`."""
+        """`own` is what the script began with, and `old` the manifest's `state`.
+
+        Make it before the entries are prepared, which adds the groups of the old loop.
+        """
         self._state, self._own, self._old = state, own, old
         self._began = {name: facts.get("began", facts) for name, facts in old.items()}
         self._has_lost_scheduler = any(
             began.get("schedulers") and name not in state.entries and old[name]["kind"] == "object"
             for name, began in self._began.items()
         )
+        self._trainers = {
+            name: self._rates(name) for name, entry in state.entries.items() if entry.optimizers()
+        }
 
-    def restore(self, saved: dict[str, Any], sharing: Any, steps_left: int) -> list[str]:
+    def restore(self, saved: dict[str, Any], sharing: Any, step: int, steps: int) -> list[str]:
         """Returns a few words on the rate of each entry that has an optimizer."""
-        entries = self._state.entries
-        trainers = {name: self._rates(name) for name in saved if entries[name].optimizers()}
-        was = {name: _saved_rate(saved[name]) for name in trainers}
+        entries, trainers = self._state.entries, self._trainers
+        was = {name: _rates_in(saved[name].get("optimizers", [saved[name]])) for name in trainers}
         is_new = {name: self._has_new_settings(name, rates) for name, rates in trainers.items()}
         for name, entry in entries.items():
             if isinstance(entry, ModuleEntry):
@@ -63,9 +70,11 @@ class Branch:
                 for each in self._scheduling(name)
             )
             taken = self._steps_taken(name) if is_changed else None
-            rates.apply(self._optimizers_began(name), taken, steps_left)
-            rate = float(entries[name].optimizers()[0].param_groups[0]["lr"])
-            lines.append(f'the rate of "{name}" is {rate:.4g}, and was {was[name]:.4g}')
+            # Each is taken to go on at its pace so far, as once an epoch.
+            left = [round(done * (steps - step) / step) for done in taken or ()]
+            rates.apply(self._optimizers_began(name), taken, left)
+            now = _rates_in({"param_groups": o.param_groups} for o in entries[name].optimizers())
+            lines.append(f'the rate of "{name}" is {now}, and was {was[name]}')
         return lines
 
     def _scheduling(self, name: str) -> list[str]:
@@ -97,15 +106,25 @@ class Branch:
         return False
 
     def _steps_taken(self, name: str) -> list[int]:
-        """By each scheduler. One that the loop steps, and that is new, begins here."""
+        """By each scheduler."""
         taken = []
         for each in self._scheduling(name):
             entry, old = self._state.entries[each], self._old.get(each, {})
             if isinstance(entry, LearnerEntry):
                 taken += [entry.value.updates] * len(entry.schedulers())
+            elif _needs_argument(entry.value.step):
+                taken.append(0)  # It is told the time, or it follows a metric and begins anew.
+            elif can_be_replayed(entry.value) and "steps" in old.get("values", {}):
+                taken.append(int(old["values"]["steps"]))
+            elif own := self._own[each]["schedulers"][0].get("last_epoch"):
+                taken.append(own)
             else:
-                steps = int(old.get("values", {}).get("steps", 0))
-                taken.append(steps if can_be_replayed(entry.value) else 0)
+                raise CheckpointError(
+                    f"A branch brings its new schedule up to its first step, but nothing tells how "
+                    f'often the loop would have stepped `state["{each}"]` by then. Count it in '
+                    "updates and give it to the `Learner`, or step a scheduler of torch's that "
+                    "often before the run."
+                )
         return taken
 
     def _keep_own_flags(self, name: str, entry: ModuleEntry, saved: dict[str, Any]) -> None:
@@ -123,6 +142,14 @@ def _is_scheduler(entry: Entry) -> bool:
     return not isinstance(entry, LearnerEntry) and bool(entry.schedulers())
 
 
-def _saved_rate(saved: Mapping[str, Any]) -> float:
-    optimizer = saved["optimizers"][0] if "optimizers" in saved else saved
-    return float(optimizer["param_groups"][0]["lr"])
+def _needs_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False
+
+
+def _rates_in(optimizers: Iterable[Mapping[str, Any]]) -> str:
+    rates = (group["lr"] for each in optimizers for group in each["param_groups"])
+    return " / ".join(dict.fromkeys("its own" if r is None else f"{float(r):.4g}" for r in rates))

@@ -76,6 +76,7 @@ class Resume:
         if manifest["step"] == plan.steps:
             found.append(f"it is at step {plan.steps}, where the plan ends, so no step is left")
         if not found:
+            branch = Branch(self.state, self.beginning.facts, facts)
             saved = self._load(checkpoint)
             found = [
                 f'"{name}": {line}'
@@ -89,8 +90,7 @@ class Resume:
                 "that counts them. To take only the weights, use `load_weights`."
             )
         self.feed.resume(manifest)
-        branch = Branch(self.state, self.beginning.facts, facts)
-        rates = branch.restore(saved, manifest.get("sharing"), plan.steps - manifest["step"])
+        rates = branch.restore(saved, manifest.get("sharing"), manifest["step"], plan.steps)
         if self.is_main:
             where = f"{checkpoint.folder} after step {manifest['step']} of {plan.steps}"
             say("; ".join([f"branching from {where}", *rates]))
