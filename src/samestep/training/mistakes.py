@@ -8,6 +8,7 @@ from typing import Any
 
 from samestep.engine.findings import STEPPED_TWICE, UNSAVED_STATE, how_to_accept
 from samestep.errors import InputError
+from samestep.training.applied import AppliedGradients
 from samestep.training.learner import LearnerRecord
 from samestep.training.state import State
 from samestep.training.unsaved import Unsaved, with_inner
@@ -24,6 +25,8 @@ class Mistakes:
             record: [] if STEPPED_TWICE in accept else with_inner(record.schedulers)
             for record in state.learners.values()
         }
+        watched = [] if STEPPED_TWICE in accept else state.learners.values()
+        self._applied = AppliedGradients({each for record in watched for each in record.optimizers})
         self._clocks: dict[int, Any] = {}
         """Where samestep left each scheduler. By id, since learners may share one."""
         for record in self._parts:
@@ -43,8 +46,12 @@ class Mistakes:
                 )
         if self.unsaved:
             self.unsaved.check(number)
+        for optimizer in record.optimizers:
+            self._applied.forget(optimizer)
 
-    def after_update(self, record: LearnerRecord, *, applied: bool) -> None:
+    def after_update(self, number: int, name: str, record: LearnerRecord, *, applied: bool) -> None:
+        for optimizer in record.optimizers:
+            self._applied.note(number, name, optimizer)
         self._note_clocks(record)
         if not applied:  # The loop may step the schedulers in its place.
             self._clocks |= dict.fromkeys(map(id, self._parts[record]))

@@ -38,10 +38,11 @@ class Unsaved:
         self._state = state
         self._optimizers = state.optimizers()
         self._targets: list[Any] = []
-        """The optimizers, and the wrappers around them that a scheduler may be made for."""
+        """What a scheduler or an average refers to: an optimizer, its wrapper, or a class."""
         self._known: dict[int, Any] = {}
         self._schedulers: list[tuple[Any, dict[str, Any]]] = []
-        self._averages = WeakKeyDictionary[AveragedModel, int]()
+        self._averages = WeakKeyDictionary[AveragedModel, int | None]()
+        """Each one's count when it was last seen, or None once it is known to be saved."""
         self._evaluated = WeakKeyDictionary[nn.Module, set[float]]()
         self._rates: list[float] | None = None
         self._searches = 0
@@ -54,18 +55,20 @@ class Unsaved:
 
     def check(self, number: int) -> None:
         """Call it before an update or a save."""
-        # A scheduler that is made midway refers to its optimizer.
+        # One that is made midway adds a reference.
         if self._count_references() != self._references:
             self._searches += 1
             if self._searches <= _FREE_SEARCHES or self._searches.bit_count() == 1:
                 self._search()
-            self._references = self._count_references()
+                self._references = self._count_references()
         if self._schedulers:
             self._schedulers = [each for each in self._schedulers if self._rests(*each, number)]
         for average, before in list(self._averages.items()) if self._averages else ():
-            if int(average.n_averaged) > before:
-                self._require_saved(average, number)
-                del self._averages[average]
+            if before is None:
+                continue
+            self._averages[average] = now = int(average.n_averaged)
+            if now > before and self._is_saved_for_good(average, number):
+                self._averages[average] = None
 
     def note_evaluated(self, modules: Iterable[nn.Module], *, warns: bool) -> None:
         """Only a warning, since such a model may be computed afresh from what is saved."""
@@ -99,19 +102,35 @@ class Unsaved:
             "`Learner` instead, which steps it."
         )
 
-    def _require_saved(self, average: AveragedModel, number: int) -> None:
-        if _is_saved(average, self._state):
-            return
+    def _is_saved_for_good(self, average: AveragedModel, number: int) -> bool:
+        """False if a variable of the loop holds its count for now. Raises if anything is lost."""
+        title = f"Step {number}: the loop updates an {type(average).__name__}"
+        if not _is_saved(average, self._state):
+            raise _refusal(
+                f"{title} that is not in the run's `state`, so a resume would lose the average. "
+                'Make it before the run, and add it: `state={..., "average": ema}`. Its first '
+                "`update_parameters` starts the average, however late that comes."
+            )
+        count = int(average.n_averaged)
+        average.n_averaged.fill_(_MARK)
+        try:
+            if _holds_count(self._state.dump(), _MARK):
+                return True
+        finally:
+            average.n_averaged.fill_(count)
+        if _holds_count(self._state.dicts(), count):
+            return False
         raise _refusal(
-            f"Step {number}: the loop updates an {type(average).__name__} that is not in the run's "
-            '`state`, so a resume would lose the average. Add it: `state={..., "average": ema}`.'
+            f"{title} whose count, `n_averaged`, is not in the run's `state`, so a resume would "
+            "start the average again. Put the whole of it there, and not its `module`."
         )
 
     def _search(self) -> None:
         own = set(map(id, self._optimizers))
         listed = set(map(id, [*with_inner(self._state.schedulers()), *self._state.modules().all]))
         # An instance refers to its class.
-        sought, self._targets = [*self._optimizers, *_kinds_of(AveragedModel)], [*self._optimizers]
+        sought = [*self._optimizers, *_kinds_of(AveragedModel)]
+        self._targets = list(sought)
         while sought:
             holders, sought = _holders(sought), []
             for found in holders:
@@ -130,8 +149,9 @@ class Unsaved:
                     self._schedulers.append((found, _counts(found)))
         self.note_update()
 
-    def _count_references(self) -> int:
-        return sum(map(sys.getrefcount, self._targets))
+    def _count_references(self) -> tuple[int, int]:
+        # A new average may take the place, and so the reference, of one that is gone.
+        return sum(map(sys.getrefcount, self._targets)), len(self._averages)
 
     def _read_rates(self) -> list[float]:
         return [float(g["lr"] or 0) for each in self._optimizers for g in each.param_groups]
@@ -208,7 +228,11 @@ def _shows_in(dump: Callable[[], Any], scheduler: Any, counts: list[str]) -> boo
     before = {name: attributes[name] for name in counts}
     attributes.update(dict.fromkeys(counts, _MARK))
     try:
-        leaves = leaves_in(dump())
+        return _holds_count(dump(), _MARK)
     finally:
         attributes.update(before)
-    return any(isinstance(leaf, int | float) and leaf == _MARK for leaf in leaves)
+
+
+def _holds_count(saved: Any, count: int) -> bool:
+    values = (x.item() if type(x) is Tensor and x.ndim == 0 else x for x in leaves_in(saved))
+    return any(isinstance(x, int | float) and x is not True and x == count for x in values)

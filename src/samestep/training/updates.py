@@ -97,14 +97,15 @@ class Updates:
             assert self._mistakes is not None
             self._mistakes.before_update(number, name, record)
             held = chain.from_iterable(map(held_by, self._optimizers))
-            self._unfrozen[name].begin(modules.parameters(), held)
+            trained = record.parameters()
+            self._unfrozen[name].begin(modules.parameters(), held, trained)
             rates = _rates(record)
             compute = partial(
                 engine.gradient,
                 PlannedStep(self._feed, number, nth, f'step {number} of "{name}"'),
                 loss,
                 modules,
-                record.parameters(),
+                trained,
                 counts=counts,
                 loss_scale=record.loss_scale if record.precision == "fp16" else None,
                 clip_norm=lambda _: record.clip_norm,
@@ -118,7 +119,7 @@ class Updates:
                     self.audits[name] = outcome
             if gradient.applies:
                 _apply(record, gradient, partial(compute, is_trial=True))
-            self._mistakes.after_update(record, applied=gradient.applies)
+            self._mistakes.after_update(number, name, record, applied=gradient.applies)
             self._name_untrained(engine.external.found())
         if modules.has_shards:
             self.seed_body(number, nth)  # An optimizer draws as much noise as its shards hold.
