@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -152,7 +152,26 @@ class Averaged(Loop):
             self.ema.update_parameters(self.model)
 
 
+class OnlyItsModule(Averaged):
+    def make(self):
+        super().make()
+        self.state["average"] = self.ema.module
+
+
+class AveragedMidway(Averaged):
+    def make(self): ...
+
+    def before(self, step):
+        if step.number == 3:
+            super().make()
+
+
+class AveragedAnew(AveragedMidway):
+    make = Averaged.make
+
+
 UNSAVED = [ByEpoch, Plateau, OfTransformers, MadeMidway, HomeMade, HeldButLeftOut, Averaged]
+UNSAVED += [OnlyItsModule, AveragedMidway, AveragedAnew]
 
 
 @pytest.mark.parametrize("script", UNSAVED)
@@ -221,6 +240,31 @@ class AverageInHolder(Averaged):
         self.state["holder"] = Holder(self.ema)
 
 
+class CountInVariable(OnlyItsModule):
+    def make(self):
+        super().make()
+        self.state["own"] = {"count": 0}
+
+    def after(self, step):
+        self.ema.n_averaged.fill_(self.state["own"]["count"])
+        super().after(step)
+        self.state["own"]["count"] = int(self.ema.n_averaged)
+
+
+class AveragedForAMoment(Loop):
+    def after(self, step):
+        self.ema = AveragedModel(self.model)
+        self.ema.update_parameters(self.model)
+
+
+@pytest.mark.parametrize("script", [AverageInHolder, CountInVariable, AveragedForAMoment])
+def test_a_correct_average_resumes(script, tmp_path):
+    script().train(tmp_path, stop_after=5)
+    (resumed := script()).train(tmp_path)
+    (expected := script()).by_hand()
+    assert_close(resumed.ema.state_dict(), expected.ema.state_dict())
+
+
 class ByNumber(Loop):
     def make(self):
         self.unused = schedules.StepLR(self.optimizer, 1)
@@ -271,7 +315,7 @@ class Metered(ByEpoch):
 @pytest.mark.parametrize(
     "script",
     [
-        *(InState, InSequence, InHolder, AverageInHolder),
+        *(InState, InSequence, InHolder),
         *(ByNumber, ByVariable, ToldTheTime, LikeTimm, Metered),
     ],
 )
@@ -296,6 +340,116 @@ def test_a_learners_scheduler_is_not_stepped_by_the_loop(side, updates, is_chain
         (loop := make()).train()
     assert loop.learner.updates == updates
     assert_close(make().train(accept=["stepped twice"]), make().by_hand())
+
+
+class LeftOver(Loop):
+    def after(self, step):
+        self.optimizer.step()
+
+
+class LeftOverWithClipping(Loop):
+    def after(self, step):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.01)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class LeftOverAtTheTop(Loop):
+    before = LeftOver.after
+
+
+class LeftOverWithZeros(LeftOver):
+    def loss(self, x):
+        return ss.Mean(self.model[0](x) ** 2 + 0 * self.model(x).sum(1, keepdim=True))
+
+
+def stops_at_its_own_step(script, wrapper="plain"):
+    loop = script(wrapper)
+    with pytest.raises(ss.SamestepError, match=r'steps the SGD of "net" .* applied in step 1,'):
+        loop.train()
+    return tagging.full_state(loop.model)
+
+
+@pytest.mark.parametrize(
+    "script", [LeftOver, LeftOverWithClipping, LeftOverAtTheTop, LeftOverWithZeros]
+)
+def test_a_gradient_is_not_applied_twice(script, tmp_path):
+    once = script()
+    once.before = once.after = lambda step: None
+    assert_close(stops_at_its_own_step(script), once.train(tmp_path, stop_after=1))
+
+
+def test_a_second_step_stops_every_rank_unless_it_is_accepted(ranks):
+    found = ranks(2, stops_at_its_own_step, LeftOverWithClipping, "fsdp")
+    assert_close(found, [stops_at_its_own_step(LeftOver)] * 2)
+    assert_close(LeftOver().train(accept=["stepped twice"]), LeftOver().by_hand())
+
+
+def zero_through_data(loop):
+    for parameter in loop.model.parameters():
+        parameter.grad.data.zero_()
+
+
+def own_gradient(loop):
+    loop.model(X).square().mean().backward()
+
+
+def own_closure(loop):
+    loop.optimizer.zero_grad()
+    own_gradient(loop)
+
+
+@pytest.mark.parametrize("computes", [False, True])
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda loop: loop.optimizer.zero_grad(),
+        lambda loop: loop.optimizer.zero_grad(set_to_none=False),
+        zero_through_data,
+    ],
+)
+def test_the_loop_may_step_on_cleared_gradients_or_its_own(clear, computes):
+    class Own(Loop):
+        def after(self, step):
+            clear(self)
+            if computes:
+                own_gradient(self)
+            self.optimizer.step()
+
+    assert_close(Own().train(), Own().by_hand())
+
+
+class ByBackward(Loop):
+    def after(self, step):
+        ss.backward(self.model, [X[:7], X[7:]], self.loss)
+        self.optimizer.step()
+
+
+class WithClosure(Loop):
+    def after(self, step):
+        self.optimizer.step(lambda: own_closure(self))
+
+
+class SecondOptimizer(Loop):
+    def after(self, step):
+        SGD(self.model.parameters(), 0.01).step()
+
+
+@pytest.mark.parametrize("script", [ByBackward, WithClosure, SecondOptimizer])
+def test_other_steps_of_the_loop_go_on(script):
+    assert_close(script().train(), script().by_hand())
+
+
+def test_the_loop_may_step_after_an_update_that_was_skipped():
+    model = net()
+    learner = ss.Learner(model, optimizer := SGD(model.parameters(), 0.1), on_nonfinite="skip")
+    with ss.Run(PLAN, X, state={"net": learner}, progress=False, audit=False) as run:
+        for step in run:
+            step.update(learner, squares(model))
+            with pytest.warns(ss.SamestepWarning, match="the loss is nan"):
+                step.update(learner, lambda x: ss.Mean(model(x) * torch.nan))
+            optimizer.step()
+    assert learner.updates == PLAN.steps
 
 
 class Forgotten(Loop):
@@ -377,6 +531,38 @@ def test_it_is_caught_when_the_checkpoint_holds_the_unfrozen_layer(ranks, tmp_pa
 class Probe(Loop):
     def trained(self):
         return self.model[2].parameters()
+
+
+class NewHead(Loop):
+    def make(self):
+        self.model[2] = nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 2)).double()
+
+
+def stops_at_once(**options):
+    with pytest.raises(ss.SamestepError, match=r"Step 1 .*`2.0.weight` \(4 .* shape \(2, 4\)"):
+        (loop := NewHead()).train(**options)
+    return loop.learner.updates
+
+
+def test_a_head_that_was_replaced_after_the_optimizer_was_made_stops_the_run(ranks):
+    assert stops_at_once(audit=True) == 0
+    assert ranks(3, stops_at_once, micro_batch=5, bitwise=True) == [0] * 3
+    assert_close(NewHead().train(accept=["no optimizer"]), NewHead().by_hand())
+
+
+@pytest.mark.parametrize(
+    ("shape", "used_in", "depth"), [((), range(3, 10), 0), ((2, 2), [1, 5], 0), ((2, 2), [5], 2)]
+)
+def test_a_probe_may_train_a_parameter_outside_the_model(shape, used_in, depth):
+    model = net(nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))))
+    outside = nn.Parameter(torch.ones(shape, dtype=torch.float64))
+    learner = ss.Learner(model, SGD([*model[2].parameters(), outside], 0.1))
+    with ss.Run(PLAN, X, state={"net": learner}, progress=False, audit=False) as run:
+        for step in run:
+            scale = outside if step.number in used_in else torch.ones(())
+            step.update(learner, squares(lambda x, scale=scale: model(x) * scale.mean()))
+    assert learner.updates == PLAN.steps
+    assert (outside != 1).all()
 
 
 class UnfrozenTarget(Loop):
@@ -496,6 +682,18 @@ def noisy():
     return net(nn.BatchNorm1d(4), nn.Dropout())
 
 
+class Wrapping(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __call__(self, x):  # As transformers' layers do.
+        return super().__call__(x)
+
+    def forward(self, x):
+        return self.inner(x)
+
+
 class Teaching:
     def __init__(self, teacher):
         self.parts = {"teachers": [teacher]}
@@ -525,7 +723,32 @@ def inside_the_model(teacher, model):
     return squares(both)
 
 
+def by_import(teacher):
+    helper = ModuleType("helper")
+    helper.teacher = teacher
+    # Compiled code hides its calls, so this one has to be found beforehand.
+    return squares(torch.compile(lambda x: helper.teacher(x), backend="eager"))
+
+
+def hidden(module):
+    """A function that gives it, and that no search by reference sees through."""
+    shelf = [*[None] * 100, module]
+    return lambda: shelf[-1]
+
+
+def far(teacher):
+    get = hidden(teacher)
+    return lambda x: get()(x)
+
+
 WAYS = {
+    "imported": lambda teacher, _: by_import(teacher),
+    "far": lambda teacher, _: squares(far(teacher)),
+    "far and compiled": lambda teacher, _: squares(far(torch.compile(teacher, backend="eager"))),
+    "built": lambda teacher, _: squares(lambda x: nn.Dropout()(teacher(x))),
+    "combined": lambda teacher, _: ss.Joint(
+        lambda x: x, functools.partial(lambda f, x: (f(x) - x[:, :2]).square().mean(), far(teacher))
+    ),
     "closure": lambda teacher, _: squares(teacher),
     "average": lambda teacher, _: squares(AveragedModel(teacher)),
     "object": lambda teacher, _: Teaching(teacher),
@@ -572,6 +795,75 @@ def test_dropout_that_the_function_switches_on_stays_on(ranks):
     assert not is_training
     assert abs(loss - (net(nn.Identity())(X) - X[:, :2]).square().mean()) > 1e-3
     assert_close(ranks(2, evaluate, 3), [(loss, False)] * 2)
+
+
+@pytest.mark.parametrize("was_training", [False, True])
+def test_dropout_stays_on_in_a_model_that_is_first_seen_when_called(ranks, was_training):
+    def evaluate(rows, hide):
+        get = hide(other := noisy().train(was_training))
+
+        def predict(x):
+            get()[2].train()
+            return get()(x)
+
+        loss = ss.evaluate(net(), X, squares(predict), micro_batch=rows)["loss"]
+        return loss, {each.training for each in other.modules()} == {was_training}
+
+    loss, _ = evaluate(13, lambda module: lambda: module)
+    assert abs(loss - (noisy().eval()(X) - X[:, :2]).square().mean()) > 1e-3
+    assert_close(ranks(2, evaluate, 3, hidden), [(loss, True)] * 2)
+
+
+def test_a_sharded_model_is_switched_when_it_is_called(ranks):
+    def evaluate():
+        from torch.distributed.fsdp import fully_shard
+
+        model, other = fully_shard(net()), fully_shard(net(nn.Dropout()))
+        return ss.evaluate(model, X, squares(far(other)), micro_batch=3)["loss"], other.training
+
+    expected = (net(nn.Identity())(X) - X[:, :2]).square().mean().item()
+    assert_close(ranks(2, evaluate), [(expected, True)] * 2)
+
+
+@pytest.mark.parametrize("what", ["module", "in place", "function"])
+def test_evaluations_compile_a_model_once(what):
+    graphs, model = [], Wrapping(Wrapping(net(nn.Dropout())))
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+    torch.compiler.reset()
+    if what == "in place":
+        model.compile(**options)
+    whole = model if what == "module" else lambda x: model(x)
+    fn = squares(model if what == "in place" else torch.compile(whole, **options))
+    expected = (net(nn.Identity())(X) - X[:, :2]).square().mean().item()
+    assert_close([ss.evaluate(model, X, fn)["loss"] for _ in range(3)], [expected] * 3)
+    assert len(graphs) == 1
+
+
+def test_terms_made_in_a_module_are_told_apart_by_the_loop_around_it():
+    head = Wrapping(ss.Mean)
+
+    def fn(x):
+        total = 0
+        for sign in (-1, 1):
+            if (rows := x[sign * x[:, 0] > 0]).numel():
+                total = total + head(rows)
+        return total
+
+    with pytest.raises(ss.SamestepError, match="with sign=-1"):
+        ss.evaluate(net(), X, fn, micro_batch=1)
+
+
+def test_an_evaluation_leaves_torch_and_the_datasets_modules_alone():
+    methods, augment, modes = dict(vars(nn.Module)), nn.Identity(), []
+    augment.register_forward_pre_hook(lambda module, _: modes.append(module.training))
+    predict = far(teacher := noisy())
+    with pytest.raises(ZeroDivisionError):
+        ss.evaluate(
+            net(), X, lambda x: (predict(x), 1 / 0), collate=lambda s: augment(torch.stack(s))
+        )
+    assert set(modes) == {True}
+    assert teacher.training
+    assert dict(vars(nn.Module)) == methods
 
 
 def test_a_part_keeps_its_mode_when_its_owner_is_outside_the_state():

@@ -28,6 +28,7 @@ from samestep.engine.stream_evaluation import Stretches
 from samestep.errors import InputError, raised_on_all_ranks
 from samestep.losses.terms import Joint, Loss, functions_of, require_loss
 from samestep.losses.totals import Result
+from samestep.modules.called import Called
 from samestep.modules.reachable import modules_reached
 from samestep.modules.wrappers import Modules
 from samestep.rng.generators import preserved
@@ -56,8 +57,8 @@ class Evaluation:
     """Whether the run that it belongs to is."""
     stream: EvaluatedStream | None = None
     """If the source holds only the first stretch of it."""
-    others: Sequence[nn.Module] = ()
-    """Further modules that the function may call, such as a weight average."""
+    others: Sequence[nn.Module] | None = None
+    """Further modules that the function refers to. If given, any that it calls is switched too."""
     checks_rotary: bool = False
     """Only for a caller that passes on `accept`, and takes `lengths`."""
     _is_cut: bool = field(default=False, init=False)
@@ -84,11 +85,15 @@ class Evaluation:
         with preserved(), whole.modes_preserved(), closing(groups), self._rotary():
             for root in modules.roots:
                 root.eval()
-            for root in self.others:
+            for root in self.others or ():
                 if any(module.training for module in root.modules()):
                     with suppress(NotImplementedError):  # An exported model has one mode.
                         root.eval()
-            return StepEngine(self.comm, settings).evaluate(groups, fn, modules)
+            engine = StepEngine(self.comm, settings)
+            if self.others is None:
+                return engine.evaluate(groups, fn, modules)
+            with (called := Called(whole)).installed():
+                return engine.evaluate(groups, fn, modules, called.watch)
 
     def _rotary(self) -> AbstractContextManager[None]:
         if not self.checks_rotary or PADDING in self.accept:

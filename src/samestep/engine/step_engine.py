@@ -1,9 +1,11 @@
 """One step, from top to bottom. `Run`, `backward`, `evaluate` and the adapters all come here."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, Literal, cast
 
@@ -142,8 +144,14 @@ class StepEngine:
                     explain_no_update(job, gradient, skips=skips, warns=self._comm.is_main)
         return gradient
 
-    def evaluate(self, groups: Iterable[StepInput], fn: Loss, modules: Modules) -> Result:
-        """The terms of `fn` over all groups. A `Joint` combines the rows of each."""
+    def evaluate(
+        self,
+        groups: Iterable[StepInput],
+        fn: Loss,
+        modules: Modules,
+        call: Callable[..., Any] = operator.call,
+    ) -> Result:
+        """The terms of `fn`, run through `call`, over all groups. A `Joint` combines each."""
         require_loss(fn)
         comm, recorder, label = self._comm, TermRecorder(), ""
         comm.job.device = modules.device
@@ -156,6 +164,7 @@ class StepEngine:
                     if isinstance(fn, Joint)
                     else Evaluating(fn)
                 )
+                work.function = partial(call, work.function)
                 start = self.side_effects.begin_step(job, thorough=not self.steps)
                 self.steps += 1
                 while (failed := self._visit(job, work, start, None)) is not None:
@@ -166,7 +175,7 @@ class StepEngine:
                 if not isinstance(fn, Joint):
                     return cast(Totals, found).result()
                 with job.autocast():
-                    combined(fn, found, comm, recorder)
+                    call(combined, fn, found, comm, recorder)
         return Totals(comm.exchange(f"the end of {label}", recorder.read())).result()
 
     def release(self) -> None:

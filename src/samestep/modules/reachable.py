@@ -1,6 +1,6 @@
 """Finds the modules that a function can call, before it runs.
 
-A hook on all modules would miss `forward` and `generate`, and make compiled code recompile.
+`called.py` sees the rest, but neither a direct call of `forward` nor one from compiled code.
 """
 
 import gc
@@ -78,8 +78,12 @@ class _Search:
 
     def _globals_of(self, function: FunctionType) -> Iterator[Any]:
         names = set(_names_in(function.__code__))
-        for name in sorted(names & function.__globals__.keys()):
-            yield (value := function.__globals__[name])
+        used = [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
+        # An import binds a variable of an outer function, or one of this function's own.
+        used += gc.get_referents(*function.__closure__ or ())
+        used += [sys.modules[name] for name in sorted(names & sys.modules.keys())]
+        for value in used:
+            yield value
             if isinstance(value, ModuleType) and not is_installed(value.__name__):
                 yield from (vars(value)[each] for each in sorted(names & vars(value).keys()))
 

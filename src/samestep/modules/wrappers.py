@@ -265,18 +265,22 @@ class Modules:
 
     @contextmanager
     def modes_preserved(self) -> Iterator[None]:
-        modes = [module.training for module in self.all]
+        modes = [(module, module.training) for module in self.all]
         try:
             yield
         finally:
-            # train() may be overridden to do more; parents come first, so children have the say.
-            for module, training in zip(self.all, modes, strict=True):
-                if module.training != training:
-                    module.train(training)
-            # A root may be a part of a later one.
-            for module, training in zip(self.all, modes, strict=True):
-                if module.training != training:
-                    module.training = training
+            restore_modes(modes)
+
+
+def restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    # train() may be overridden to do more; parents come first, so children have the say.
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
+    # A root may be a part of a later one.
+    for module, training in modes:
+        if module.training != training:
+            module.training = training
 
 
 def _refuse_special_ddp(ddp: Any, processes: int) -> None:

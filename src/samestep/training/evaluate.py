@@ -34,7 +34,7 @@ def evaluate(
 ) -> Result:
     """The terms of `fn` over the whole dataset. Call it on every rank.
 
-    `model`, and any other module that `fn` refers to, is in eval mode meanwhile. Modes and random
+    `model`, and any other module that `fn` uses, is in eval mode meanwhile. Modes and random
     state are left as they were. With no limit, micro-batches have 32 rows. A `Joint` sees the whole
     dataset as one group. The dataset may be a stream, and `lengths` is then a function of a record.
     """
