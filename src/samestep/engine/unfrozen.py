@@ -36,7 +36,7 @@ class Unfrozen:
         known, self._suspects, self._orphans = {*map(id, held), *map(id, self._exempt)}, [], []
         if known.issuperset(map(id, parameters)):
             return
-        left_out = []
+        left_out: list[Tensor] = []
         for parameter in parameters:
             if id(parameter) not in known:
                 if not parameter.requires_grad:
