@@ -205,7 +205,7 @@ def test_a_tokenizing_map_is_shared_and_sought_in(tmp_path):
     assert Shards(ss.Stream(data), "it", splits=True).count == data.num_shards > 1
     plan = dict(PLAN)
     plan["each"] = lambda step, plan, _: plan._spec.schedule.formed[step.number - 1].position
-    mark, *_, remembers = steps_of(lambda: data, **plan)[8]["sources"][0]
+    mark, _, _, remembers, *_ = steps_of(lambda: data, **plan)[8]["sources"][0]
     assert not remembers
     assert all(place.state for place in mark.places if place.offset)
 

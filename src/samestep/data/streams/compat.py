@@ -1,11 +1,17 @@
 """The private names of `datasets` that streams rely on. Tests pin them."""
 
+import atexit
 import copy
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
+STATE_KEY = "examples_iterable"
+_SLEEP = "SLEEP_TIME_ON_THREADS_SHUTDOWN"
 _READERS = {"ExamplesIterable", "ArrowExamplesIterable"}
 # Not `take`, `skip`, `shuffle` or `interleave_datasets`, whose shards hold other records than the
 # whole does, or whose state leaves out a buffer.
@@ -16,6 +22,8 @@ _ROW_BY_ROW = {
     "FilteredExamplesIterable",
     "FormattedExamplesIterable",
 }
+
+_earliest_exit = float("-inf")
 
 
 def is_of_datasets(source: Any) -> bool:
@@ -81,6 +89,98 @@ def _is_plain(feature: Any) -> bool:
 
 def unread(dataset: Any) -> Any:
     """A copy with a position of its own, at the start."""
-    dataset = copy.copy(dataset)
-    dataset.load_state_dict(None)
-    return dataset
+    own = copy.copy(dataset)
+    own.__dict__ = dict(vars(dataset))  # Its `__setstate__` takes over the original's.
+    own._ex_iterable = _copied(dataset._ex_iterable)
+    own.load_state_dict(None)
+    return own
+
+
+def _copied(layer: Any) -> Any:
+    """Each layer has a position, and `data.skip(n)` shares its layers with `data.take(n)`."""
+    own = copy.copy(layer)
+    if hasattr(layer, "ex_iterable"):
+        own.ex_iterable = _copied(layer.ex_iterable)
+    if hasattr(layer, "ex_iterables"):
+        own.ex_iterables = list(map(_copied, layer.ex_iterables))
+    return own
+
+
+class _OnePass(dict[str, Any]):
+    """A state that is spent once applied. `datasets` would begin every later pass there too."""
+
+    is_spent = False
+
+    def __getitem__(self, name: str) -> Any:
+        self.is_spent |= name == STATE_KEY and is_own_frame(sys._getframe(1))
+        return super().__getitem__(name)
+
+    def __bool__(self) -> bool:
+        return not self.is_spent
+
+
+def for_one_pass(state: Any) -> Any:
+    """Any `state_dict`, which may hold those of `datasets` at any depth."""
+    if type(state) is dict:
+        if STATE_KEY in state:
+            return _OnePass(state)
+        return {name: for_one_pass(item) for name, item in state.items()}
+    return type(state)(map(for_one_pass, state)) if type(state) in (list, tuple) else state
+
+
+def show_loaded_state(dataset: Any) -> None:
+    """Until its next record, its `state_dict` would still give where it stood before."""
+    state = getattr(dataset, "_starting_state_dict", None)
+    if isinstance(state, _OnePass) and state and state.get("epoch") == dataset.epoch:
+        dataset._state_dict = dict(state)
+
+
+def is_own_frame(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "datasets.iterable_dataset"
+
+
+def is_endless(dataset: Any) -> bool:
+    return _is_endless(getattr(dataset, "_ex_iterable", None))
+
+
+def _is_endless(layer: Any) -> bool:
+    kind = type(layer).__name__
+    if layer is None or kind == "TakeExamplesIterable":
+        return False
+    if kind == "RepeatExamplesIterable" and layer.num_times is None:
+        return True
+    if parts := getattr(layer, "ex_iterables", None):
+        reads_all = getattr(layer, "stopping_strategy", "").startswith("all_exhausted")
+        return (any if reads_all or kind.startswith("Vertically") else all)(map(_is_endless, parts))
+    return _is_endless(getattr(layer, "ex_iterable", None))
+
+
+def sleeps_when_closed(source: Any) -> bool:
+    """As a shuffled or interleaved reading of Parquet does."""
+    return is_of_datasets(source) and any(
+        (hasattr(layer, "stopping_strategy") or hasattr(layer, "max_input_shards"))
+        and getattr(layer, "sleep_on_threads_shutdown", False)
+        for layer in _layers(source)
+    )
+
+
+@contextmanager
+def without_sleep(sleeps: bool) -> Iterator[None]:
+    """The sleep lets Arrow's threads end before Python does, so it is put off until then."""
+    global _earliest_exit
+    config = sys.modules.get("datasets.config")
+    if not sleeps or not (seconds := getattr(config, _SLEEP, 0)):
+        yield
+        return
+    setattr(config, _SLEEP, 0)
+    try:
+        yield
+    finally:
+        setattr(config, _SLEEP, seconds)
+        _earliest_exit = time.monotonic() + seconds
+
+
+@atexit.register
+def _sleep_what_is_owed() -> None:
+    if (seconds := _earliest_exit - time.monotonic()) > 0:
+        time.sleep(seconds)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.data.order import permutation
+from samestep.data.streams.inside import Sizes
 from samestep.data.streams.lane import Chunk, Lane, Measure, Place, Progress
 from samestep.data.streams.shards import Ranks, Shards, empty, ranks_differ
 from samestep.errors import InputError, raised_on_all_ranks, say, warn
@@ -50,6 +51,7 @@ class Cursor:
         self._width = min(shards.count, _LANES)
         self._remembers = False
         """Whether a record may follow all before it. Every rank then reads them all."""
+        self._lanes: list[Lane] = []
         self._look_at_memory()
         self._go_to(Mark(places=(Place(),) * self._width))
 
@@ -78,14 +80,20 @@ class Cursor:
         return taken
 
     def position(self) -> Any:
-        return [self._mark, self._taken, self._checksum, self._remembers] if self._records else None
+        if not self._records:
+            return None
+        return [self._mark, self._taken, self._checksum, self._remembers, *self._sizes]
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
 
     def restore(self, position: Any) -> bool:
         """Returns whether the round there holds what it did."""
         if position is None:
             self._go_to(Mark(places=(Place(),) * self._width))
             return True
-        (passes, offset, saved, whole), taken, checksum, remembers = position
+        (passes, offset, saved, whole), taken, checksum, remembers, *sizes = position
         places = tuple(Place(*place) for place in saved)
         if len(places) != self._width:
             return False
@@ -93,19 +101,31 @@ class Cursor:
             self._read_up_to(Mark(passes, offset, places, tuple(whole)))
             self._taken = taken
             return bool(self._checksum == checksum)
-        stateless = tuple(place._replace(state=None) for place in places)
-        for attempt in dict.fromkeys([places, stateless]):
-            if attempt is not places and self._ranks.rank == 0:
+        self._go_to(mark := Mark(passes, offset, places, tuple(whole)))
+        self._read_round()
+        if any(place.state for place in places) and (fault := self._fault(checksum, sizes)):
+            if self._ranks.rank == 0:
                 warn(
-                    f"After `load_state_dict`, {self.shards.name} did not go on where it had been, "
-                    "as when it has a shuffle buffer of its own. It is read forward instead."
+                    f"After `load_state_dict`, {self.shards.name} {fault}. It is read forward "
+                    "instead."
                 )
-            self._go_to(Mark(passes, offset, attempt, tuple(whole)))
+            self._go_to(mark._replace(places=tuple(each._replace(state=None) for each in places)))
             self._read_round()
-            if self._checksum == checksum:
-                self._taken = taken
-                return True
-        return False
+        self._taken = taken
+        return bool(self._checksum == checksum)
+
+    def _fault(self, checksum: int, sizes: list[Sizes]) -> str | None:
+        """Of a seek, once the round after it has been read."""
+        if self._checksum != checksum:
+            return "did not go on where it had been, as when it has a shuffle buffer of its own"
+        own = [
+            name
+            for place, old, new in zip(self._mark.places, sizes, self._sizes, strict=False)
+            for name in old
+            if place.state and new.get(name, old[name]) != old[name]
+        ]
+        names = list(chain(*self._ranks.exchange(f"seeking in {self.shards.name}", own)))
+        return f"lacks what `{min(names)}` held, which its `state_dict` omits" if names else None
 
     def _read_up_to(self, mark: Mark) -> None:
         """It goes on from where it is, so the stream's functions see what they saw before."""
@@ -132,7 +152,10 @@ class Cursor:
                 )
 
     def _go_to(self, mark: Mark) -> None:
+        self.close()
         self._mark = self._next = mark
+        self._sizes: list[Sizes] = []
+        """For each lane, at the round's end."""
         self._records: list[bytes] = []
         self._lengths: list[int] = []
         self._taken = self._checksum = 0
@@ -170,6 +193,7 @@ class Cursor:
         ends = tuple(chunks[n].end if n in chunks else old for n, old in enumerate(mark.places))
         self._mark, self._records, self._lengths = mark, records, lengths
         self._next = mark._replace(offset=mark.offset + len(records), places=ends)
+        self._sizes = [chunks[n].sizes if n in chunks else {} for n in range(self._width)]
         self._checksum = zlib.crc32(repr([end[:4] for end in ends]).encode())
 
     def _chunks(self, counts: dict[int, int]) -> dict[int, Chunk]:
@@ -184,6 +208,7 @@ class Cursor:
             # Of any two lanes, some rank has now read the earlier first, as one process does.
             others = {n: count for n, count in counts.items() if n not in own}
             for n in others:
+                self._lanes[n].close()
                 self._lanes[n] = Lane(self.shards, self._dealt[n], self._next.places[n], self._key)
             return self._compared(own | self._read(others))
         chunks = {n: chunk for part, _ in answers for n, chunk in part.items()}

@@ -1,6 +1,7 @@
 """One pass over a stream, or over each source of a mixture, for an evaluation."""
 
 import sys
+import time
 import zlib
 from collections.abc import Generator
 from functools import partial
@@ -16,9 +17,11 @@ from samestep.data.streams.held import Held
 from samestep.data.streams.lane import Lane, Measure, Place
 from samestep.data.streams.shards import Ranks, Shards, empty, ranks_differ
 from samestep.data.streams.stream import Stream, as_stream, is_stream, sources_in
+from samestep.errors import InputError, say
 from samestep.rng.keys import Purpose, key
 
 _STRETCH = 1024
+_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 10.0, 60.0
 _NAME = "the evaluation's stream"
 
 
@@ -36,12 +39,19 @@ class EvaluatedStream:
         self._nth = self._checksum = 0
         self._open: tuple[Shards, Lane] | None = None
         self._lengths: list[int] = []
+        self._first, self._firsts = b"", 0
+        """The first record, and how often it has come."""
+        self._due = time.monotonic() + _SECONDS_TO_FIRST_LINE
         for nth in range(len(self._sources)):
             shards = self._shards(nth)
             if not shards.probe(ranks):
                 raise empty(shards.name)
             shards.rewind()
-        self._read(0)
+        try:
+            self._read(0)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def lengths(self) -> Integers | None:
@@ -69,6 +79,7 @@ class EvaluatedStream:
 
     def close(self) -> None:
         if self._open:
+            self._open[1].close()
             self._open[0].rewind()
         self._open = None
 
@@ -87,6 +98,12 @@ class EvaluatedStream:
             if measure and not is_stream(self._sources[nth]):
                 measure = partial(_measure_sample, measure, self._sources[nth])
             chunk = self._open[1].read(stop - place, measure)
+            if self._most == sys.maxsize and (cause := self._open[1].why_endless()):
+                raise InputError(
+                    f"{self._open[0].name.capitalize()} never ends, as {cause}, but an evaluation "
+                    "reads all of it. Give it one pass, or cut it with `take` or `islice`."
+                )
+            self._show_progress(place, chunk.records)
             self.held.records.update(enumerate(((nth, each) for each in chunk.records), place))
             self._lengths += chunk.lengths
             found = repr((chunk.end[:4], chunk.lengths)).encode()
@@ -96,6 +113,17 @@ class EvaluatedStream:
                 self._nth += 1
         self.held.size = len(self.held.records)
         return place > start
+
+    def _show_progress(self, place: int, records: list[bytes]) -> None:
+        if records and not place:
+            self._first = records[0]
+        self._firsts += records.count(self._first)
+        if self._ranks.rank == 0 and time.monotonic() >= self._due:
+            line = f"the evaluation has read {place + len(records):,} records of its stream"
+            if self._firsts > 2:
+                line += f"; the first has come {self._firsts:,} times, so it may never end"
+            say(line)
+            self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
 
 
 def _as_stream(source: Any) -> Stream:

@@ -36,7 +36,7 @@ class StreamFeed(Feed):
 
     def end(self) -> None:
         super().end()
-        self.reader.rewind()
+        self.reader.close()
 
     def _loading_code(self) -> tuple[Any, ...]:
         return *self.reader.held.makers, self.source.collate

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from samestep.arguments import whole_number
+from samestep.data.streams.inside import Sizes
+from samestep.data.streams.reading import Reading
 from samestep.data.streams.records import Freezer, checksum_of
-from samestep.data.streams.shards import Reading, Shards
+from samestep.data.streams.shards import Shards
 from samestep.errors import say
 from samestep.rng.generators import RandomState, host_state, seed_all
 from samestep.rng.keys import key
@@ -39,6 +41,8 @@ class Chunk(NamedTuple):
     end: Place
     firsts: dict[int, list[int]]
     """For each shard that it began, the checksum of the first record, if there is one."""
+    sizes: Sizes
+    """Of what the open reading has gathered by the end."""
 
 
 def length_of(measure: Measure, record: Any) -> int:
@@ -81,6 +85,9 @@ class Lane:
     def read(self, count: int, measure: Measure | None) -> Chunk:
         """Fewer than `count` only at the lane's end. It moves the global generators."""
         self._shards.require_unmoved()
+        if self._reading and self._reading.was_moved(self._shards.name):
+            self.close()
+            self._place = self._place._replace(state=None)
         nth, offset, checksum, finished, _ = self._place
         records: list[bytes] = []
         lengths, firsts = [], {}
@@ -90,19 +97,30 @@ class Lane:
                 self._reading = self._opened(shard, offset)
             else:
                 self._generators.restore()
-            for record in islice(self._reading.records, count - before):
-                records.append(frozen := self._freeze(record))
-                checksum = checksum_of(frozen, checksum)
-                if measure:
-                    lengths.append(length_of(measure, record))
+            with self._reading.records() as found:
+                for record in islice(found, count - before):
+                    records.append(frozen := self._freeze(record))
+                    checksum = checksum_of(frozen, checksum)
+                    if measure:
+                        lengths.append(length_of(measure, record))
             if not offset:
                 firsts[shard] = list(map(checksum_of, records[before : before + 1]))
             offset += len(records) - before
             if len(records) < count:
                 nth, offset, checksum, finished = nth + 1, 0, 0, finished + checksum
-                self._reading = None
+                self.close()
         self._place = Place(nth, offset, checksum, finished, self._state())
-        return Chunk(records, lengths, self._place, firsts)
+        sizes = self._reading.sizes if self._reading else {}
+        return Chunk(records, lengths, self._place, firsts, sizes)
+
+    def why_endless(self) -> str | None:
+        return self._reading.why_endless() if self._reading else None
+
+    def close(self) -> None:
+        """A later `read` opens the shard again."""
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.close()
 
     def _state(self) -> str | None:
         if self._reading is None:
@@ -117,9 +135,10 @@ class Lane:
         seed_all(key(self._base, shard))
         reading = self._shards.open(shard, state)
         self._generators, self._undrawn = RandomState(), _generator_marks()
-        if state is None:
+        if state is None and offset:
             progress = Progress(self._shards.name, offset)
-            for done in range(0, offset, _SKIPPED_AT_ONCE):
-                progress.show(done)
-                deque(islice(reading.records, min(_SKIPPED_AT_ONCE, offset - done)), 0)
+            with reading.records() as found:
+                for done in range(0, offset, _SKIPPED_AT_ONCE):
+                    progress.show(done)
+                    deque(islice(found, min(_SKIPPED_AT_ONCE, offset - done)), 0)
         return reading

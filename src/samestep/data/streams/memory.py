@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,14 @@ from samestep.data.watch import is_library, is_users
 
 _CONSTANT = (*SCALARS, tuple, frozenset, re.Pattern, np.generic, PurePath)
 _CODE = (FunctionType, BuiltinFunctionType, ModuleType, type, *WRAPPERS)
-_MOVING = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+MOVING = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _IMPLICIT = {"__call__", "__iter__", "__next__", "__getitem__", "__setitem__", "__contains__"}
+# Packages whose objects give the same answer whatever they were asked before.
+_FORGETFUL = {
+    *("transformers", "tokenizers", "tiktoken", "sentencepiece", "mistral_common"),
+    *("fasttext", "kenlm", "regex", "_regex", "re2"),
+    *("logging", "loguru", "structlog", "datetime", "decimal", "fractions", "enum"),
+}
 # A longer collection is taken for data, and only its length is followed.
 _ITEMS, _DEPTH = 16, 2
 
@@ -46,17 +52,17 @@ class Memory:
         """The name of something that their code both changes and reads."""
         self._read: list[_Variable] = []
         for function, is_filter in functions:
-            reach = _Reach(function)
+            reach = Reach(function)
             self._read += [each for each in reach.variables if each[0] in reach.uses.read]
             for name, value_of in reach.variables:
                 if _is_kept(name, value_of(), reach.uses, is_filter=is_filter):
                     self.kept = self.kept or name
-        self._marks = [_mark(value_of(), _DEPTH) for _, value_of in self._read]
+        self._marks = [mark_of(value_of()) for _, value_of in self._read]
 
     def changed(self) -> str | None:
         """The name of something that they read, and that is no longer as it was."""
         pairs = zip(self._read, self._marks, strict=True)
-        return next((name for (name, get), old in pairs if _mark(get(), _DEPTH) != old), None)
+        return next((name for (name, get), old in pairs if mark_of(get()) != old), None)
 
 
 def _is_kept(name: str, value: Any, uses: Uses, *, is_filter: bool) -> bool:
@@ -67,15 +73,17 @@ def _is_kept(name: str, value: Any, uses: Uses, *, is_filter: bool) -> bool:
         return False
     if isinstance(value, COLLECTIONS):
         return is_read and is_changed
-    if _is_entered(value):
+    if is_entered(value):
         return False
     if is_changed:  # A Bloom filter's `add` also answers.
         return is_read or hasattr(value, "__contains__")
-    # A `map` mostly names tokenizers, which are trusted.
-    return is_filter or (isinstance(value, _MOVING) and not hasattr(value, "write"))
+    if any(str(base.__module__).partition(".")[0] in _FORGETFUL for base in type(value).__mro__):
+        return False
+    # What a filter asks may be an index or a database that it fills. For a `map` that is rare.
+    return is_filter or (isinstance(value, MOVING) and not hasattr(value, "write"))
 
 
-def _is_entered(value: Any) -> bool:
+def is_entered(value: Any) -> bool:
     kind = value if isinstance(value, type) else type(value)
     module = sys.modules.get(kind.__module__)
     is_compiled = kind.__module__ in sys.builtin_module_names
@@ -85,21 +93,21 @@ def _is_entered(value: Any) -> bool:
     return holds_settings or (not is_compiled and is_users(module))
 
 
-def _mark(value: Any, depth: int) -> Any:
+def mark_of(value: Any, depth: int = _DEPTH) -> Any:
     if type(value) in SCALARS:
         return [value]  # In a list, a NaN equals itself.
     if not isinstance(value, COLLECTIONS):
         return id(value)
     if len(value) > _ITEMS or not depth:
         return id(value), len(value)
-    return [_mark(each, depth - 1) for each in _items(value)]
+    return [mark_of(each, depth - 1) for each in _items(value)]
 
 
 def _items(collection: Any) -> list[Any]:
     return [*collection, *collection.values()] if isinstance(collection, dict) else list(collection)
 
 
-class _Reach:
+class Reach:
     """The variables and attributes that a function mentions, also through the user's other code."""
 
     def __init__(self, function: Any) -> None:
@@ -118,7 +126,7 @@ class _Reach:
                 values += ((value_of(), False) for _, value_of in self._mentioned())
 
     def _mentioned(self) -> list[_Variable]:
-        names = _IMPLICIT.union(*self.uses)
+        names = _IMPLICIT.union(self.uses.read, self.uses.changed, self.uses.assigned)
         found = [each for each in self._waiting if each[0] in names]
         self._waiting = [each for each in self._waiting if each[0] not in names]
         self.variables += found
@@ -141,21 +149,24 @@ class _Reach:
         elif isinstance(value, ModuleType):
             self._add(vars(value), vars(value) if is_users(value) else ())
         elif isinstance(value, type):
-            for base in filter(_is_entered, value.__mro__):
+            for base in filter(is_entered, value.__mro__):
                 self._add(vars(base), vars(base))
         elif compat.is_of_datasets(value):
             return [function for function, _ in compat.functions_in(value)]
         elif isinstance(value, COLLECTIONS):
             return _items(value) if len(value) <= _ITEMS else []
-        elif _is_entered(value) and not is_stateful(value):  # That has declared its state.
+        elif is_entered(value) and not is_stateful(value):  # That has declared its state.
             self._enter_object(value)
             return [type(value)]
         return []
 
+    def _enter_code(self, code: CodeType, space: Mapping[str, Any]) -> None:
+        self.uses = self.uses.joined(uses := uses_in(code))
+        self._add(space, sorted(uses.globals))
+
     def _enter_function(self, function: FunctionType) -> None:
         code = function.__code__
-        self.uses = self.uses.joined(uses := uses_in(code))
-        self._add(function.__globals__, sorted(uses.globals))
+        self._enter_code(code, function.__globals__)
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         self._waiting += [(name, partial(_contents, cell)) for name, cell in cells]
         last_first = code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]
@@ -164,7 +175,7 @@ class _Reach:
 
     def _enter_object(self, value: Any) -> None:
         names = set(getattr(value, "__dict__", ()))
-        for base in filter(_is_entered, type(value).__mro__):
+        for base in filter(is_entered, type(value).__mro__):
             for name, member in vars(base).items():
                 if isinstance(
                     member, FunctionType
@@ -172,10 +183,10 @@ class _Reach:
                     names |= uses_in(member.__code__).assigned
                 elif inspect.ismemberdescriptor(member):
                     names.add(name)
-        self._waiting += [(name, partial(_attribute, value, name)) for name in sorted(names)]
+        self._waiting += [(name, partial(attribute, value, name)) for name in sorted(names)]
 
 
-def _attribute(owner: Any, name: str) -> Any:
+def attribute(owner: Any, name: str) -> Any:
     """It runs no property."""
     found = inspect.getattr_static(owner, name, None)
     return getattr(owner, name, None) if inspect.ismemberdescriptor(found) else found

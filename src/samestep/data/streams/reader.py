@@ -112,7 +112,11 @@ class Reader:
         if self._schedule.formed[number - 1].position["checksum"] != saved["checksum"]:
             raise _changed(f"step {number} now holds other records")
 
-    def rewind(self) -> None:
+    def close(self) -> None:
+        """End the readings, and leave the user's objects as they were found."""
+        for cursor in self._cursors:
+            if isinstance(cursor, Cursor):
+                cursor.close()
         for shards in self._shards:
             shards.rewind()
 

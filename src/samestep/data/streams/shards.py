@@ -3,13 +3,14 @@
 import copy
 import os
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from samestep.data.streams import compat, states
 from samestep.data.streams.memory import Memory
+from samestep.data.streams.reading import Reading
 from samestep.data.streams.records import Freezer, checksum_of
 from samestep.data.streams.states import is_stateful
 from samestep.data.streams.stream import Stream, opened
@@ -50,27 +51,6 @@ def ranks_differ(name: str, where: str) -> Exception:
             "Give every rank the whole stream; samestep shares it out."
         )
     )
-
-
-class Reading:
-    """One pass over one shard. As in torchdata, the iterable or its iterator may have the state."""
-
-    def __init__(self, iterable: Any, state: Any, memory: Memory | None = None) -> None:
-        self._memory = memory
-        """That of functions which may have been made for this reading."""
-        self._holder = iterable if is_stateful(iterable) else None
-        if self._holder is not None and state is not None:
-            iterable.load_state_dict(state)
-        self.records: Iterator[Any] = iter(iterable)
-        if self._holder is None and is_stateful(self.records):
-            self._holder = self.records
-            if state is not None:
-                self._holder.load_state_dict(state)
-
-    def state(self) -> str | None:
-        if self._memory and (self._memory.kept or self._memory.changed()):
-            self._holder = None  # Its state leaves out what they remember.
-        return None if self._holder is None else states.dumps(self._holder.state_dict())
 
 
 class Shards:
@@ -160,12 +140,13 @@ class Shards:
         """Leave the user's object as it was found."""
         if self._holds_claim:
             del _in_use[id(self.records)]
-            self.records.load_state_dict(copy.deepcopy(self._start))
+            self.records.load_state_dict(compat.for_one_pass(copy.deepcopy(self._start)))
 
     def beginning(self, shard: int, records: int, key: int) -> list[int]:
         """Checksums of a shard's first records, with the global generators at `key`."""
         seed_all(key)
-        return list(map(checksum_of, map(Freezer(), islice(self.open(shard).records, records))))
+        with closing(self.open(shard)) as reading, reading.records() as found:
+            return list(map(checksum_of, map(Freezer(), islice(found, records))))
 
     def probe(self, ranks: Ranks) -> bool:
         """Stop one that begins differently each time, or on each rank. Every rank must call.

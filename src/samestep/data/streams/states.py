@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.data.streams.compat import STATE_KEY
+
 
 def is_stateful(value: Any) -> bool:
     has_both = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
@@ -26,6 +28,8 @@ def loads(text: str) -> Any:
 
 
 def _encoded(value: Any) -> Any:
+    if _hides_one_of_datasets(value):
+        raise TypeError(type(value))
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):
@@ -40,6 +44,13 @@ def _encoded(value: Any) -> Any:
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return [kind, [value.tolist(), value.dtype.str]]
     raise TypeError(type(value))
+
+
+def _hides_one_of_datasets(value: Any) -> bool:
+    """Inside a pickle or a text, `for_one_pass` could not reach it."""
+    if type(value) is str:
+        return value != STATE_KEY and STATE_KEY in value
+    return type(value) is bytes and STATE_KEY.encode() in value
 
 
 def _decoded(node: Any) -> Any:

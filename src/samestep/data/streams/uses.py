@@ -24,6 +24,11 @@ class Uses(NamedTuple):
     changed: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()
     globals: frozenset[str] = frozenset()
+    varied: frozenset[str] = frozenset()
+    """Local variables that are changed, or that a `for` assigns."""
+    cleared: frozenset[str] = frozenset()
+    compared: frozenset[str] = frozenset()
+    """As they are: the `n` of `n >= limit`, but not of `n % 100 == 0`."""
 
     def joined(self, other: "Uses") -> "Uses":
         return Uses(*map(frozenset.union, self, other))
@@ -37,7 +42,11 @@ def uses_in(code: CodeType, outside: frozenset[str] | None = None) -> Uses:
     instructions = list(dis.get_instructions(code))
     writes = {_start(each) for each in instructions if _writes(each)}
     both = {_start(each) for each in instructions if _calls(each, _WRITE_AND_READ)}
+    clears = {_start(each) for each in instructions if _calls(each, {"clear"})}
+    compares = {_start(each) for each in instructions if each.opname == "COMPARE_OP"}
+    compares -= {_start(each) for each in instructions if each.opname == "BINARY_OP"}
     read, changed, assigned, named = set(), set(), set(), set()
+    varied, cleared, compared = _loop_variables(instructions), set(), set()
     for each in instructions:
         kind, name, start = each.opname, each.argval, _start(each)
         if kind in ("LOAD_GLOBAL", "STORE_GLOBAL"):
@@ -46,17 +55,43 @@ def uses_in(code: CodeType, outside: frozenset[str] | None = None) -> Uses:
             assigned.add(name)
         elif kind in _LOADS or "LOAD_FAST" in kind:
             # Newer Pythons load two variables at once, and give only the first one's place.
-            names = list(name) if isinstance(name, tuple) else [name]
+            names = _names(each)
+            if start in clears:
+                cleared.add(names[0])
+            if start in compares:
+                compared.add(names[0])
             if start in writes or start in both:
                 own, names = names[0], names if start in both else names[1:]
                 if kind in _LOADS or own in parameters:
                     changed.add(own)
+                else:
+                    varied.add(own)
             read.update(names)
-    uses = Uses(*map(frozenset, (read, changed, assigned, named)))
+    uses = Uses(*map(frozenset, (read, changed, assigned, named, varied, cleared, compared)))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             uses = uses.joined(uses_in(constant, outside))
     return uses
+
+
+@cache
+def has_opcode(code: CodeType, *names: str) -> bool:
+    return any(each.opname in names for each in dis.get_instructions(code))
+
+
+def _loop_variables(instructions: list[dis.Instruction]) -> set[str]:
+    """The first of each `for`, which under `enumerate` is a count."""
+    found, is_due = set(), False
+    for each in instructions:
+        if is_due and each.opname.startswith("STORE_FAST"):
+            found.add(_names(each)[0])
+        is_due = each.opname == "FOR_ITER" or (is_due and each.opname == "UNPACK_SEQUENCE")
+    return found
+
+
+def _names(instruction: dis.Instruction) -> list[str]:
+    name = instruction.argval
+    return list(name) if isinstance(name, tuple) else [name]
 
 
 def _start(instruction: dis.Instruction) -> object:
