@@ -87,6 +87,15 @@ def test_it_stops_if_no_optimizer_holds_it_also_after_a_resume(ranks, tmp_path, 
     assert front_end(Net(is_frozen=False), tmp_path / "probe") == 4
 
 
+@pytest.mark.parametrize("front_end", [fit, fit_by_hand, train])
+def test_it_stops_if_the_head_was_replaced_after_the_optimizer_was_made(tmp_path, front_end):
+    net = Net(is_frozen=False)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    net.configure_optimizers, net.head = lambda: optimizer, nn.Linear(4, 1)
+    with pytest.raises(ss.SamestepError, match="If a layer was replaced"):
+        front_end(net, tmp_path)
+
+
 def test_lightnings_own_callback_goes_on(tmp_path):
     net = Net(norm=[nn.BatchNorm1d(4)])
     before = net.backbone[0].weight.clone()

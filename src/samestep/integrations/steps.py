@@ -83,7 +83,7 @@ class AdaptedEngine:
         if not any(parameter.requires_grad for parameter in self.parameters):
             raise InputError("No parameter requires a gradient. Unfreeze those that should learn.")
         if self.unfrozen:
-            self.unfrozen.begin(own, held)
+            self.unfrozen.begin(own, held, held)
         scale = scale_of(scaler, modules.device, replays=True)
         gradient = self._engine.gradient(
             step,

@@ -6,12 +6,13 @@ Every rank runs the same loop, so all raise alike, and before the update or the 
 from collections.abc import Collection
 from typing import Any
 
+from samestep.checkpoint.compat import with_inner
 from samestep.engine.findings import STEPPED_TWICE, UNSAVED_STATE, how_to_accept
 from samestep.errors import InputError
 from samestep.training.applied import AppliedGradients
 from samestep.training.learner import LearnerRecord
 from samestep.training.state import State
-from samestep.training.unsaved import Unsaved, with_inner
+from samestep.training.unsaved import Unsaved
 
 
 class Mistakes:

@@ -162,7 +162,7 @@ class Run:
     ) -> Result:
         """The terms of `fn` over the whole dataset, each sample once. Call it on every rank.
 
-        The modules of `state`, and any that `fn` refers to, are in eval mode meanwhile. The run's
+        The modules of `state`, and any that `fn` uses, are in eval mode meanwhile. The run's
         limits and `collate` are the defaults.
         """
         label = "`evaluate`"

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from samestep.checkpoint.compat import inner_schedulers
+from samestep.checkpoint.compat import with_inner
 from samestep.data.batches import leaves_in, tensors_in
 from samestep.distributed.tensors import local
 from samestep.engine.findings import UNSAVED_STATE, how_to_accept
@@ -155,11 +155,6 @@ class Unsaved:
 
     def _read_rates(self) -> list[float]:
         return [float(g["lr"] or 0) for each in self._optimizers for g in each.param_groups]
-
-
-def with_inner(schedulers: Any) -> list[Any]:
-    """These, and the parts of each `SequentialLR` or `ChainedScheduler`."""
-    return [part for each in schedulers for part in (each, *with_inner(inner_schedulers(each)))]
 
 
 def _is_saved(module: nn.Module, state: State) -> bool:
