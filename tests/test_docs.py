@@ -1,4 +1,4 @@
-"""Runs the ```python blocks of each page as one script. Fragments are fenced as ```py."""
+"""Runs the ```python blocks of each page as one script. Fragments, fenced as ```py, follow."""
 
 import os
 import re
@@ -9,19 +9,35 @@ from pathlib import Path
 
 import pytest
 
+from tests.doc_fragments import AROUND, ON_TWO_RANKS
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, fence="python"):
+    return re.findall(rf"^```{fence}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
-def test_the_code_runs(page, python, tmp_path):
+def script_of(page):
+    parts = blocks(page)
+    if fragments := blocks(page, "py"):
+        before, after = AROUND[page.name]
+        parts += [before, *fragments, after]
+    return "\n".join(parts)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "py(?:thon)?")], ids=lambda page: page.name
+)
+def test_the_code_runs(page, python, ranks, tmp_path):
+    if page.name in ON_TWO_RANKS:
+        ranks(2, exec, script_of(page), {})
+        return
     script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks(page)))
+    script.write_text(script_of(page))
     environment = os.environ | {"WANDB_MODE": "offline", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
     command = [sys.executable if page.name == "README.md" else python, script]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
