@@ -31,8 +31,10 @@ def assert_same_steps(folder, other):
     assert is_whole
     assert own["step"].tolist() == [1, 2, 3, 4, 5, 6]
     assert own["contents"].all()
-    for name in ("indices", "contents", "loss", "norm", "settings", "sketch"):
+    for name in ("indices", "contents", "loss", "norm", "sketch"):
         np.testing.assert_allclose(own[name], others[name], atol=1e-5, equal_nan=False)
+    np.testing.assert_array_equal(own["settings"], others["settings"])
+    assert own["edited"][[1, 2, 3, 5]].tolist() == [0] * 4  # A resume leaves step 5's unknown.
 
 
 @pytest.mark.parametrize("train", [with_lightning, with_trainer])
@@ -51,6 +53,14 @@ def test_twins_have_one_record_and_another_seed_another(tmp_path, ranks, train):
     ):
         done = CliRunner().invoke(main, ["compare", str(tmp_path / "a"), str(tmp_path / name)])
         assert (done.exit_code, words in done.output) == (status, True), done.output
+
+
+def test_a_fit_by_epochs_shows_no_number_of_planned_steps(tmp_path):
+    logger = CSVLogger(tmp_path, name="", version="a")
+    lightning.run(None, options={"logger": logger, "max_steps": -1, "max_epochs": 1})
+    assert "steps" not in read_attempts(tmp_path / "a")[0]["plan"]
+    output = CliRunner().invoke(main, ["compare", str(tmp_path / "a")]).output
+    assert f"ended at step {len(read_updates(tmp_path / 'a')[0])}." in " ".join(output.split())
 
 
 def test_a_record_alone_does_not_fail_a_script_that_resumes_from_any_file(tmp_path):

@@ -87,7 +87,9 @@ def test_another_precision_is_rounding(run):
         ("late loss", LATE, "The loss differs"),
         ("late data", LATE, "The loss differs"),
         ("late freeze", LATE, "trainable tensors"),
-        ("late reset", LATE + 1, "The loss differs"),
+        ("late reset", LATE, "has lost its state in B alone"),
+        ("decay by hand", 2, "outside the optimizer by 0 in A and 0.0001 in B"),
+        ("smoothing 1%", 1, "the gradient by 1e-02"),
     ],
 )
 def test_a_change_is_found_at_its_step(run, tmp_path, change, step, why):
@@ -96,7 +98,7 @@ def test_a_change_is_found_at_its_step(run, tmp_path, change, step, why):
     assert (result.status, result.step) == (OTHER, step), result.findings
     assert why in " ".join(report.evidence(result))
     assert judge(b, a).status == OTHER
-    if change != "late freeze":  # Only the gradient's direction shows that.
+    if change not in ("late freeze", "decay by hand"):  # Only a record shows those.
         assert judge(without_record(a, tmp_path), b).status != SAME
 
 
@@ -143,11 +145,32 @@ def test_a_config_that_names_the_layout_or_the_run_casts_no_doubt(run):
 def test_values_of_the_machine_decide_nothing(run):
     def log(offset, step):
         now = time.monotonic() + offset
-        return {"wall_time": now, "t": now, "gpu": {"memory_gb": offset}, "text": str(offset)}
+        return {"wall_time": now, "t": now, "gpu": {"memory_gb": offset}, "text": str(offset)} | {
+            "eval_s": now,
+            "val": {"qps": now, "it": {"s": now}},
+        }
 
     result = judge(run(log=partial(log, 1e6)), run(log=partial(log, 2e6), micro_batch=12))
     assert result.status == SAME, result.findings
     assert all(f'"{name}"' in " ".join(result.notes) for name in ("wall_time", "t", "text"))
+
+
+@pytest.mark.parametrize("name", ["loss_s", "micro_f1"])
+def test_a_result_is_not_taken_for_a_time(run, name):
+    def log(value, step):
+        return {"test": {name: value}}
+
+    assert judge(run(log=partial(log, 0.5)), run(log=partial(log, 0.6))).status == OTHER
+
+
+@pytest.mark.parametrize("change", ["decay by hand", "late reset"])
+def test_what_a_loop_does_to_weights_and_state_shows_through_drift(run, change):
+    assert judge(run(**CHAOTIC, micro_batch=12), run(**CHAOTIC, change=change)).status == OTHER
+
+
+def test_a_steady_stretch_in_16_bits_casts_doubt(run):
+    a, b = run(precision="bf16", micro_batch=12), run(precision="bf16", change="smoothing 1%")
+    assert (judge(a, b).status, judge(a, b).step) == (UNKNOWN, 1)
 
 
 def two_learners(directory, *, critic_turns=2, scale=1.0, micro_batch=None, skips=()):
@@ -187,6 +210,8 @@ def test_several_learners_with_no_log(tmp_path, options, status):
     a = two_learners(tmp_path / "a", skips=(3,))
     result = judge(a, two_learners(tmp_path / "b", **{"skips": (3,)} | options))
     assert result.status == status, result.findings
+    if "scale" in options:
+        assert all("of `actor`" in each.text for each in result.findings)
 
 
 def test_a_branch_is_its_parent_until_it_changes(run, tmp_path):

@@ -23,10 +23,9 @@ _NAMES_THE_RUN = re.compile(
 
 def blind_spots(pair: Pair) -> Iterator[Finding]:
     yield from _of_ends(pair)
-    suspects = [f"{d.section}: {d.name}" for d in pair.differences if _may_matter(pair, d)]
-    if suspects and (step := pair.first_beyond(*_COARSE)):
+    if (names := suspects(pair)) and (step := pair.first_beyond(*_COARSE)):
         text = f"From step {step:,} on the runs are too far apart to show whether a difference"
-        yield Finding(step, False, f"{text} matters ({listed(suspects, 3)}).")
+        yield Finding(step, False, f"{text} matters ({listed(names, 3)}).")
     elif (step := pair.first_beyond(*DRIFTED)) and (why := _not_covered(pair)):
         text = f"From step {step:,} on the runs have drifted too far for a change to show"
         yield Finding(step, False, f"{text}, and {why}.")
@@ -35,6 +34,12 @@ def blind_spots(pair: Pair) -> Iterator[Finding]:
         yield Finding(None, False, "The runs have no update or logged value at a common step.")
     elif not pair.is_recorded and reached < 0.8 * pair.last_step:
         yield Finding(None, False, f"Nothing after step {reached:,} can be compared.")
+
+
+def suspects(pair: Pair, *sections: str) -> list[str]:
+    """The differences that may change the numbers: all, or those of some sections."""
+    found = pair.differ_in(*sections) if sections else pair.differences
+    return [f"{each.section}: {each.name}" for each in found if _may_matter(pair, each)]
 
 
 def unless_drifted(pair: Pair, finding: Finding, decision: str) -> Finding:

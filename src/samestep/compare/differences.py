@@ -68,8 +68,24 @@ def _of_section(section: str, a: StoredRun, b: StoredRun) -> Iterator[Difference
             yield Difference(section, name, ours.get(name), theirs.get(name))
 
 
+def has_same_order(a: StoredRun, b: StoredRun) -> bool:
+    """Whether both runs' models list the same parameters in turn, whatever their names."""
+    ours, theirs = _weights(a), _weights(b)
+    trainable = (run.values("model", "trainable parameters")[:1] for run in (a, b))
+    if not ours or len(ours) != len(theirs) or next(trainable) != next(trainable):
+        return False
+    pairs = zip(map(np.array, ours.values()), theirs.values(), strict=True)
+    return list(ours) == list(theirs) or all(
+        _is_among(row, np.array([other]), _WEIGHTS_TOLERANCE) for row, other in pairs
+    )
+
+
+def _weights(run: StoredRun) -> dict[str, list[float]]:
+    return (run.attempts[0].get("weights") if run.attempts else None) or {}
+
+
 def _of_weights(a: StoredRun, b: StoredRun) -> Iterator[Difference]:
-    ours, theirs = (run.attempts[0].get("weights") if run.attempts else None for run in (a, b))
+    ours, theirs = _weights(a), _weights(b)
     if not ours or not theirs:
         return
     is_recast = a.values("precision", "parameters")[:1] != b.values("precision", "parameters")[:1]

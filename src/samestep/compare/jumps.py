@@ -98,7 +98,9 @@ def before(values: Floats, width: int = _RECENT) -> Floats:
 
 
 def jumps(gaps: Gaps, setting: Setting) -> list[Finding]:
-    tests = _at_the_start, _of_the_loss, _of_the_scale, _of_the_gradient, _creeps, _of_both, _shifts
+    early = _at_the_start, _stretched_from_the_start
+    sudden = _of_the_loss, _of_one_step, _of_the_scale, _of_the_gradient
+    tests = *early, *sudden, _creeps, _of_both, _shifts
     return [finding for test in tests for finding in test(gaps, setting)]
 
 
@@ -115,6 +117,22 @@ def _at_the_start(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
     elif gradient > precision.worst_gradient:
         why = "In 16 bits, rounding does that only to a very deep network."
         yield Finding(step, False, f"{_both(gaps, 0)} from the start. {why}")
+
+
+def _stretched_from_the_start(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
+    """Rounding moves the first norms by chance amounts, and less than it turns the gradients."""
+    if gaps.gradient is None or gaps.stretch is None or not gaps.has_directions:
+        return
+    first = gaps.stretch[: _LASTING - 1]
+    least = max(setting.precision.gradient / 2, 1e-3, first.max() / 1.5)
+    is_steady = len(first) == _LASTING - 1 and first.min() > least
+    if gaps.steps[0] == 1 and is_steady and first[0] > gaps.gradient[0] / 2:
+        name = gaps.name.replace("loss", "gradient", 1)
+        text = f"In each of the first steps, the norms of the {name} are {first[0]:.0e} apart."
+        if setting.precision is FLOAT32:
+            yield Finding(1, True, text)
+        else:
+            yield Finding(1, False, f"{text} A change does that, but so can a long sum in 16 bits.")
 
 
 def _of_the_loss(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
@@ -149,6 +167,21 @@ def _of_the_loss(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
             yield Finding(step, False, f"{text} The next steps are closer again. {why}")
 
 
+def _of_one_step(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
+    """A jump that a coarse optimizer could give the loss, but hardly the gradient with it."""
+    loss, gradient, precision = gaps.loss, gaps.gradient, setting.precision
+    if gradient is None or not gaps.has_directions or setting.routes or precision is not FLOAT32:
+        return
+    earlier = np.maximum(before(loss), precision.loss)
+    usual = np.maximum(before(gradient), precision.gradient)
+    is_jump = (loss > np.maximum(100 * earlier, precision.worst_loss)) & (gradient > 100 * usual)
+    for at in _places(is_jump & (loss <= setting.least_jump) & (loss > 3 * usual), 1):
+        step = int(gaps.steps[at])
+        text = f"{_both(gaps, at)} at step {step:,}, up from {earlier[at]:.0e} and {usual[at]:.0e}."
+        why = "One other sample does that, and this optimizer's own rounding seldom."
+        yield Finding(step, False, f"{text} {why}")
+
+
 def _is_abrupt(gaps: Gaps, at: int) -> bool:
     """Whether the norms agreed so well, up to the step before, that no branch had flipped."""
     if gaps.gradient is None or not at or gaps.steps[at] - gaps.steps[at - 1] > 1:
@@ -164,7 +197,8 @@ def _of_the_scale(gaps: Gaps, setting: Setting) -> Iterator[Finding]:
     is_stretched = gaps.stretch > np.maximum(0.99 * gaps.gradient, 1e-4)
     for at in _places(is_stretched & (gaps.stretch > 10 * earlier)):
         if gaps.stretch[at : at + _LASTING].min() > gaps.stretch[at] / 2:
-            text = f"From step {gaps.steps[at]:,} on, the gradient has the same direction but "
+            name = gaps.name.replace("loss", "gradient", 1)
+            text = f"From step {gaps.steps[at]:,} on, the {name} has the same direction but "
             yield Finding(int(gaps.steps[at]), True, f"{text}a norm {gaps.stretch[at]:.0e} apart.")
 
 

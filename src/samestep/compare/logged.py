@@ -13,6 +13,7 @@ from samestep.compare.updates import differ
 _WORDS = {
     "machine": "time[a-z]*|.*seconds?|secs?|ms|elapsed|duration|wall.*|latency|speed|throughput"
     "|runtime|took|mem|memory|rss|[kmg]i?b|gpus?|cpu|util.*|mfu|.*flops|rank|local|micro.*|pid",
+    "unit": "s|[mun]s|mins|minutes?|h|hrs?|hours?|eta|clock|hz|[fiqrstw]ps|bytes|v?ram|watts?",
     "smooth": "loss|nll|ppl|perplexity|bpb|bpc|r?mse|mae|entropy|kl|elbo",
     "score": "acc|accuracy|error|f1|auc|auroc|bleu|rouge.*|top\\d*|em|[wc]er|mrr|ndcg|map|m?iou"
     "|precision|recall|score|reward|r2|psnr|ssim|fid|mcc|spearman|pearson",
@@ -38,7 +39,12 @@ def kind_of(name: str, curves: dict[str, Curve], last_step: int) -> Kind:
     words = re.findall("[a-z0-9]+", name.lower()) or [""]
     has = {kind: any(re.fullmatch(p, word) for word in words) for kind, p in _WORDS.items()}
     group = name.rpartition("/")[0]
+    if re.search("(?i)micro.?(f1|prec|rec|auc)|(f1|precision|recall|auc).?micro", name):
+        has["machine"] = False  # A way to average a score, and no micro-batch.
     if has["machine"] and (words[-1] != "loss" or re.search("micro|local|rank", name)):
+        return Kind.MACHINE
+    # Beside a result's name these are more likely a part of it, as the student is in `loss_s`.
+    if has["unit"] and not (has["smooth"] or has["score"] or "lr" in words):
         return Kind.MACHINE
     if "lr" in words or words[-2:] == ["learning", "rate"]:
         return Kind.RATE
@@ -90,9 +96,12 @@ def not_finite(name: str, a: Curve, b: Curve, *, is_loss: bool) -> Iterator[Find
 
 
 def other_result(
-    name: str, a: Curve, b: Curve, training: list[Gaps], *, kind: Kind, floor: float
+    name: str, a: Curve, b: Curve, training: list[Gaps], *, kind: Kind, floor: float, is_wary: bool
 ) -> Iterator[Finding]:
-    """A value that differs by more than the runs' training does, and goes on doing so."""
+    """A value that differs by more than the runs' training does, and goes on doing so.
+
+    With `is_wary`, there is a reason to expect that, so less will do, and once.
+    """
     (steps, ours), theirs = finite_pairs(a, b)
     drift = np.zeros(len(steps))
     for gaps in training:
@@ -101,12 +110,13 @@ def other_result(
         moved = gaps.loss if gaps.gradient is None else np.maximum(gaps.loss, gaps.gradient / 30)
         drift = np.maximum(drift, np.maximum(before(moved), moved)[places])
     factor = _SMOOTH_FACTOR if kind is Kind.SMOOTH else _SCORE_FACTOR
+    factor //= 10 if is_wary else 1
     gap = np.abs(signed_gaps(ours, theirs))
     flags = gap > np.maximum(factor * drift, floor)
     if flags.any():
         at = int(flags.argmax())
         # One prediction that rounding flips moves a score once, and other data move it each time.
-        lasts = kind is Kind.SMOOTH or flags[at:].mean() >= 0.5
+        lasts = is_wary or kind is Kind.SMOOTH or flags[at:].mean() >= 0.5
         text = (
             f'At step {steps[at]:,}, "{name}" is {ours[at]:.6g} in A and {theirs[at]:.6g} in B, '
             f"while their training agrees to {max(drift[at], 1e-7):.0e}."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from samestep.compare import logged
-from samestep.compare.differences import Difference, differences, facts_of
+from samestep.compare.differences import Difference, differences, facts_of, has_same_order
 from samestep.compare.jumps import BFLOAT16, FLOAT16, FLOAT32, Gaps, Setting
 from samestep.compare.logged import Kind
 from samestep.compare.stored import StoredRun
@@ -19,7 +19,7 @@ _SMOOTH_OPTIMIZERS = {"SGD", "Adam", "AdamW", "NAdam", "RAdam", "Adagrad", "Adad
 class Pair:
     def __init__(self, a: StoredRun, b: StoredRun) -> None:
         self.a, self.b, self.runs = a, b, (a, b)
-        self.updates = PairedUpdates(a.updates, b.updates)
+        self.updates = PairedUpdates(a.updates, b.updates, a.learner_name)
         self.last_step = min(a.last_step, b.last_step)
         recorded_steps = int(np.count_nonzero(np.diff(self.updates.steps, prepend=0)))
         self.is_recorded = recorded_steps >= max(self.last_step, 1)
@@ -30,6 +30,11 @@ class Pair:
         """The logged names that stand in for updates that have no record."""
         self.gaps = self._training_gaps()
         self.setting = self._setting()
+        self.may_be_narrow = any(self.facts("precision", "in the code")) or not (
+            a.attempts and b.attempts
+        )
+        """Whether a run may have worked in 16 bits without saying so."""
+        self.has_same_order = has_same_order(a, b)
         self.other_samples = self.updates.first_other_samples()
         self.differences = differences(a, b)
         if self.other_samples:

@@ -39,7 +39,7 @@ def evidence(result: Comparison) -> list[str]:
     for gaps in result.gaps if result.status == SAME and first is not None else ():
         is_gradient = gaps.has_directions and gaps.gradient is not None
         own: Any = gaps.gradient if is_gradient else gaps.loss
-        name = gaps.name.replace("loss", "gradient") if is_gradient else gaps.name
+        name = gaps.name.replace("loss", "gradient", 1) if is_gradient else gaps.name
         lines.append(
             f"The {name} differs by {own[0]:.0e} at step {gaps.steps[0]:,} and by {own.max():.0e} "
             "at most, with no jump that rounding does not explain."

@@ -40,6 +40,11 @@ class StoredRun:
         sections = (attempt.get(section) or {} for attempt in self.attempts)
         return [facts[name] for facts in sections if name in facts]
 
+    def learner_name(self, number: int) -> str:
+        """Its key in `state`."""
+        names = self.attempts[-1].get("learners") or [] if self.attempts else []
+        return str(names[number]) if number < len(names) else f"learner {number + 1}"
+
     def recorded_curves(self) -> dict[str, Curve]:
         """Under the names that a log would give them. Of several updates, a step's first."""
         curves = {}
@@ -47,8 +52,12 @@ class StoredRun:
         for learner in learners:
             own = np.flatnonzero(self.updates["learner"] == learner)
             steps, first = np.unique(self.updates["step"][own].astype(np.int64), return_index=True)
-            prefix = f"learner {learner + 1}/" * (len(learners) > 1)
-            columns = self.updates["loss"], self.updates["norm"], self.updates["settings"][:, 0]
+            prefix = f"{self.learner_name(learner)}/" * (len(learners) > 1)
+            columns = (
+                self.updates["loss"],
+                self.updates["norm"],
+                self.updates["settings"][:, 0, files.MOST],
+            )
             for name, column in zip(("loss", "grad_norm", "lr"), columns, strict=True):
                 curves[prefix + name] = Curve(steps, column[own[first]].astype(np.float64))
         return curves
@@ -107,10 +116,16 @@ def _require_known(path: Path, attempt: Attempt) -> None:
         )
     end = attempt.get("end", {"step": 0, "error": None})
     is_end = isinstance(end, dict) and type(end.get("step")) is int and "error" in end
-    if not is_end or not all(
-        isinstance(attempt.get(n) or {}, dict) for n in (*SECTIONS, "weights")
-    ):
+    has_sections = all(_is_nested(attempt.get(n) or {}, 1) for n in (*SECTIONS, "weights"))
+    has_learners = isinstance(attempt.get("learners", []), list)
+    if not (is_end and has_sections and has_learners and _is_nested(attempt.get("holders", {}), 3)):
         raise InputError(f"{path / files.ATTEMPTS} was edited. {_without_record(path)}")
+
+
+def _is_nested(value: Any, depth: int) -> bool:
+    if not depth:
+        return True
+    return isinstance(value, dict) and all(_is_nested(each, depth - 1) for each in value.values())
 
 
 def _require_whole(run: StoredRun, has_whole_updates: bool) -> None:
@@ -140,7 +155,7 @@ def _require_whole(run: StoredRun, has_whole_updates: bool) -> None:
 
 
 def _without_record(path: Path) -> str:
-    return f"Copy it again, or remove {path / 'record'} to compare by the logs alone."
+    return f"Copy it again, or remove {path / files.FOLDER} to compare by the logs alone."
 
 
 def _newest_manifest(path: Path) -> dict[str, Any]:

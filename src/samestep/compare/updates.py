@@ -1,6 +1,6 @@
 """Compares two records, update by update."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,15 @@ from samestep.record import files
 # A rate may be kept in float32, and a resumed schedule may compute it another way.
 _SETTINGS_TOLERANCE = 2e-6
 _LEAST_LOSS_BY_NORM = 1e-2
+_LEAST_EDIT = 1e-6
+"""Weights that a loop moves for an evaluation, and back, keep some rounding."""
 
 
 class PairedUpdates:
     """The updates that both runs have recorded, matched by their step and their turn in it."""
 
-    def __init__(self, a: files.Rows, b: files.Rows) -> None:
+    def __init__(self, a: files.Rows, b: files.Rows, name_of: Callable[[int], str]) -> None:
+        self._name_of = name_of
         self._uneven: tuple[int, int, int] | None = None
         if not np.array_equal(a["step"], b["step"]):
             self._uneven = _first_uneven(a, b)
@@ -26,19 +29,24 @@ class PairedUpdates:
             a, b = a[ours], b[theirs]
         self.a, self.b = a, b
         self.steps: NDArray[np.int64] = a["step"].astype(np.int64)
+        self._learners = np.setdiff1d(a["learner"], [files.NO_UPDATE])
         self._finite = [np.isfinite(rows["loss"] + rows["norm"]) for rows in (a, b)]
 
     def gaps(self) -> list[Gaps]:
         """For each learner."""
         both = self._finite[0] & self._finite[1]
-        learners = np.unique(self.a["learner"][both])
-        return [
-            self._gaps(
-                f"loss of learner {learner + 1}" if len(learners) > 1 else "loss",
-                np.flatnonzero(both & (self.a["learner"] == learner)),
-            )
-            for learner in learners
-        ]
+        places = (np.flatnonzero(both & (self.a["learner"] == each)) for each in self._learners)
+        return [self._gaps(f"loss{self._whose(own[0])}", own) for own in places if len(own)]
+
+    def first_unequal(self) -> int | None:
+        """The first step whose loss or norm differs in any bit."""
+        flags = (self.a["loss"] != self.b["loss"]) | (self.a["norm"] != self.b["norm"])
+        return self._first(flags & self._finite[0] & self._finite[1])
+
+    def is_cut_alike(self, step: int) -> bool:
+        """Whether that step and the one before had the same limits in both runs."""
+        own = (self.steps == step) | (self.steps == step - 1)
+        return np.array_equal(self.a["limits"][own], self.b["limits"][own])
 
     def _gaps(self, name: str, own: NDArray[Any]) -> Gaps:
         norms = self.a["norm"][own], self.b["norm"][own]
@@ -67,7 +75,7 @@ class PairedUpdates:
                 found.append((column, step, f"{ours[flags][0]:08x}", f"{theirs[flags][0]:08x}"))
         return min(found, key=lambda each: each[1], default=None)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, *, has_same_order: bool) -> Iterator[Finding]:
         """What no rounding changes, and so shows however far the runs have drifted."""
         if self._uneven:
             at, ours, theirs = self._uneven
@@ -80,15 +88,32 @@ class PairedUpdates:
             yield Finding(step, False, f"At step {step:,} only one run's update is finite.")
         elif both.any() and not self._finite[0][both][-1]:
             yield Finding(None, False, "Both runs end on a loss or gradient that is not finite.")
-        yield from self._settings(both & self._finite[0] & self._finite[1])
+        yield from self._settings(both & self._finite[0] & self._finite[1], has_same_order)
+        for learner in self._learners:
+            own = np.flatnonzero(both & (self.a["learner"] == learner))
+            yield from self._resets(own)
+            yield from self._edits(own)
 
-    def _settings(self, counts: NDArray[np.bool_]) -> Iterator[Finding]:
+    def _settings(self, counts: NDArray[np.bool_], has_same_order: bool) -> Iterator[Finding]:
         for nth, name in enumerate(files.SETTINGS):
             ours, theirs = (rows["settings"][:, nth].astype(float) for rows in (self.a, self.b))
-            yield from self._other(f"`{name}` is", ours, theirs, counts & differ(ours, theirs))
+            least, most, marked = (
+                counts & differ(np.nan_to_num(ours[:, n]), np.nan_to_num(theirs[:, n]))
+                for n in (files.LEAST, files.MOST, files.MARKED)
+            )
+            if step := self._first(flags := least | most | marked):
+                at = int(flags.argmax())
+                text = f"At step {step:,}, `{name}`{self._whose(at)} is {_span(ours[at])} in"
+                if least[at] or most[at]:
+                    yield Finding(step, True, f"{text} A and {_span(theirs[at])} in B.")
+                    continue
+                is_sure = has_same_order and self.a["trainable"][at] == self.b["trainable"][at]
+                yield of_other_parameters(step, f"{text} both runs", is_sure=is_sure)
+                if not is_sure and (step := self._first(least | most)):
+                    yield Finding(step, True, f"At step {step:,}, `{name}` has other values in B.")
         ours, theirs = self.a["clip_norm"], self.b["clip_norm"]
         binds = np.minimum(ours, theirs) < np.minimum(self.a["norm"], self.b["norm"])
-        yield from self._other("`clip_norm` is", ours, theirs, counts & binds & (ours != theirs))
+        yield from self._other("`clip_norm`{} is", ours, theirs, counts & binds & (ours != theirs))
         if counts.any():
             # Runs may differ in tensors that the loss never uses, but not in when that changes.
             ours, theirs = (rows["trainable"].astype(int) for rows in (self.a, self.b))
@@ -96,16 +121,58 @@ class PairedUpdates:
             for learner in np.unique(self.a["learner"][counts]):
                 own = counts & (self.a["learner"] == learner)
                 flags |= own & (ours - theirs != (ours - theirs)[own][0])
-            yield from self._other("the trainable tensors number", ours, theirs, flags)
+            yield from self._other("the trainable tensors{} number", ours, theirs, flags)
+
+    def _resets(self, own: NDArray[Any]) -> Iterator[Finding]:
+        own = own[(self.a["trainable"][own] > 0) & (self.b["trainable"][own] > 0)]
+        ours, theirs = (np.diff(rows["stateful"][own].astype(int)) < 0 for rows in (self.a, self.b))
+        if (flags := ours != theirs).any():
+            at, which = own[1 + flags.argmax()], "A" if ours[flags.argmax()] else "B"
+            text = f"At step {self.steps[at]:,}, the optimizer{self._whose(at)} has lost its state"
+            yield Finding(int(self.steps[at]), True, f"{text} in {which} alone.")
+
+    def _edits(self, own: NDArray[Any]) -> Iterator[Finding]:
+        """A decay is steady. A clamp is not, and may bind in only one of two twins."""
+        own = own[np.isfinite(self.a["edited"][own] + self.b["edited"][own])]
+        both = np.stack([self.a["edited"][own], self.b["edited"][own]])
+        flags = both.max(0) > np.maximum(1.5 * both.min(0), _LEAST_EDIT)
+        is_steady = np.isclose(both[:, :-1], both[:, 1:], 0.1, _LEAST_EDIT / 10).all(0)
+        for is_proof, found in ((True, flags[:-1] & is_steady), (False, flags & ~both.all(0))):
+            if found.any():
+                at, (ours, theirs) = own[found.argmax()], both[:, found.argmax()]
+                yield Finding(
+                    int(self.steps[at]),
+                    is_proof,
+                    f"Before step {self.steps[at]:,}'s update, the weights{self._whose(at)} are "
+                    f"changed outside the optimizer by {ours:.2g} in A and {theirs:.2g} in B.",
+                )
 
     def _other(self, what: str, ours: Any, theirs: Any, flags: Any) -> Iterator[Finding]:
+        """`what` has a place for the learner."""
         if step := self._first(flags):
             at = flags.argmax()
+            what = what.format(self._whose(at))
             text = f"At step {step:,}, {what} {ours[at]:.6g} in A and {theirs[at]:.6g} in B."
             yield Finding(step, True, text)
 
+    def _whose(self, at: int) -> str:
+        return f" of `{self._name_of(self.a['learner'][at])}`" * (len(self._learners) > 1)
+
     def _first(self, flags: NDArray[np.bool_]) -> int | None:
         return int(self.steps[flags.argmax()]) if flags.any() else None
+
+
+def of_other_parameters(step: int | None, text: str, *, is_sure: bool) -> Finding:
+    """The record knows a parameter by its place in the model."""
+    if is_sure:
+        return Finding(step, True, f"{text}, but some parameters have another value in B.")
+    why = "The models do not list the same parameters in turn, so those cannot be matched."
+    return Finding(step, False, f"{text}, but perhaps not for the same parameters. {why}")
+
+
+def _span(setting: Floats) -> str:
+    least, most = (f"{setting[each]:.6g}" for each in (files.LEAST, files.MOST))
+    return "none" if least == "nan" else least if least == most else f"{least} to {most}"
 
 
 def differ(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:

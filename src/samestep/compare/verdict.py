@@ -3,24 +3,24 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from samestep.compare import logged
+from samestep.compare.agreement import without_cause
 from samestep.compare.blind_spots import DRIFTED, blind_spots, listed, unless_drifted
-from samestep.compare.differences import Difference, Stages
+from samestep.compare.differences import Difference
 from samestep.compare.jumps import BFLOAT16, Finding, Gaps, jumps
 from samestep.compare.log import paired
 from samestep.compare.logged import Kind
 from samestep.compare.pair import Pair
+from samestep.compare.results import beyond_the_drift, put_down_to_a_bias
+from samestep.compare.settings import other_settings
 from samestep.compare.stored import StoredRun
 
 SAME, OTHER, UNKNOWN = 0, 1, 2
 
 _RESULTS = Kind.SMOOTH, Kind.SCORE, Kind.OF_EVALUATION
-_IN_EVERY_ROW = re.compile(r"(.*: )?(lr|weight_decay|eps|momentum|betas\[\d\])")
-_NOT_DECISIVE = re.compile(r"(.*: )?(decoupled_weight_decay|.*lr|.*_momentum)")
 _DEALS_THE_SAMPLES = "seed", "size", "batch_size", "batch_tokens", "shuffle"
 _SHAPES_THE_FIRST_STEP = re.compile(r"(.*: )?(dropout|parameters|trainable parameters)")
 
@@ -55,8 +55,9 @@ class Comparison:
 def compare(a: StoredRun, b: StoredRun) -> Comparison:
     with np.errstate(all="ignore"):
         pair = Pair(a, b)
-        found = [*_of_training(pair), *_of_updates(pair), *_of_settings(pair)]
+        found = [*_of_training(pair), *_of_updates(pair), *other_settings(pair)]
         found += [*_of_the_start(pair), *_of_logs(pair), *blind_spots(pair)]
+        found += _unless_told(list(without_cause(pair)), found)
         proofs = [finding for finding in found if finding.is_proof]
         found, drifted_at = _earliest(proofs or found), pair.first_beyond(*DRIFTED)
         is_effect = bool(proofs) and (found[0].step or 0) <= (drifted_at or 0)
@@ -72,6 +73,12 @@ def compare(a: StoredRun, b: StoredRun) -> Comparison:
         )
 
 
+def _unless_told(own: list[Finding], found: list[Finding]) -> list[Finding]:
+    """Another proof at that step says more."""
+    told = {each.step for each in found if each.is_proof}
+    return [each for each in own if each.step not in told]
+
+
 def _earliest(findings: list[Finding]) -> list[Finding]:
     """What follows a change is its effect. Several tests may find one jump."""
     first = min((each.step for each in findings if each.step is not None), default=None)
@@ -81,13 +88,8 @@ def _earliest(findings: list[Finding]) -> list[Finding]:
     return [each for each in dict.fromkeys(own) if each in by_start.values()]
 
 
-def _may_be_narrow(pair: Pair) -> bool:
-    """Whether a run may have worked in 16 bits without saying so."""
-    return any(pair.facts("precision", "in the code")) or not all(r.attempts for r in pair.runs)
-
-
 def _of_training(pair: Pair) -> Iterator[Finding]:
-    is_unsure = _may_be_narrow(pair) and pair.setting.precision is not BFLOAT16
+    is_unsure = pair.may_be_narrow and pair.setting.precision is not BFLOAT16
     is_guess = bool(pair.stand_ins) and not pair.named(Kind.TRAINING_LOSS, Kind.SMOOTH)
     for gaps in pair.gaps:
         found = jumps(gaps, pair.setting)
@@ -106,29 +108,13 @@ def _unless_narrow(pair: Pair, finding: Finding) -> Finding:
 
 
 def _of_updates(pair: Pair) -> Iterator[Finding]:
-    found = list(pair.updates.findings())
+    found = list(pair.updates.findings(has_same_order=pair.has_same_order))
     for name in () if pair.is_recorded else pair.named(Kind.RATE):
         found += logged.other_rate(name, pair.a.log.curves[name], pair.b.log.curves[name])
     follows_results = "Plateau" in str(pair.facts("scheduler", "type"))
     for finding in found:
         is_chosen = follows_results and re.search(r"\blr\b", finding.text)
         yield unless_drifted(pair, finding, "a plateau") if is_chosen else finding
-
-
-def _of_settings(pair: Pair) -> Iterator[Finding]:
-    found = pair.differ_in("optimizer")
-    if any(each.name.endswith("type") for each in found):
-        return  # One name may mean two things.
-    for _, name, a, b in found:
-        is_covered = pair.is_recorded and _IN_EVERY_ROW.fullmatch(name)
-        if not is_covered and not _NOT_DECISIVE.fullmatch(name) and _set_of(a) != _set_of(b):
-            yield Finding(None, True, f"The optimizer's `{name}` is {a} in A and {b} in B.")
-
-
-def _set_of(value: Any) -> set[Any]:
-    """Whatever the order of the groups. Versions spell "off" as None, False or 0."""
-    values = value.values() if isinstance(value, Stages) else [value]
-    return {each or 0 for own in values for each in (own if isinstance(own, list) else [own])}
 
 
 def _of_the_start(pair: Pair) -> Iterator[Finding]:
@@ -161,17 +147,7 @@ def _of_logs(pair: Pair) -> Iterator[Finding]:
         if kind in _RESULTS or stands_in:
             yield from logged.not_finite(name, *curves, is_loss=stands_in)
         if kind in _RESULTS and not stands_in:
-            yield from _beyond_the_drift(pair, name)
-
-
-def _beyond_the_drift(pair: Pair, name: str) -> list[Finding]:
-    precision = BFLOAT16 if _may_be_narrow(pair) else pair.setting.precision
-    floor = max(precision.worst_loss / 10, 1e-4)
-    if any(pair.facts("model", "BatchNorm")) and not pair.setting.is_linear:
-        floor = 3e-2  # Under Adam a bias before it follows the rounding, as only evaluation shows.
-    curves = pair.a.log.curves[name], pair.b.log.curves[name]
-    found = logged.other_result(name, *curves, pair.gaps, kind=pair.kinds[name], floor=floor)
-    return list(found) if pair.gaps else []
+            yield from beyond_the_drift(pair, name)
 
 
 def _first_difference(pair: Pair) -> int | None:
@@ -189,8 +165,11 @@ def _notes(pair: Pair, *, of_values: bool) -> Iterator[str]:
         if not run.has_record:
             yield f"{label} has no record, so only logs and manifests were compared."
     for name in pair.named(Kind.OF_TRAINING, Kind.UNKNOWN) if of_values else ():
-        for finding in [] if name in pair.stand_ins else _beyond_the_drift(pair, name):
+        for finding in [] if name in pair.stand_ins else beyond_the_drift(pair, name):
             yield f"{finding.text} It is not named like a result, so it decides nothing."
+    for name in pair.named(Kind.SMOOTH) if of_values else ():
+        if name not in pair.stand_ins and not beyond_the_drift(pair, name):
+            yield from put_down_to_a_bias(pair, name)
     a, b = pair.a.log, pair.b.log
     for what, names in {
         "Logged by one run only": sorted(a.curves.keys() ^ b.curves.keys()),

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _LIBRARIES = (
     "torch numpy triton transformers tokenizers datasets accelerate peft trl lightning "
     "pytorch_lightning sentence_transformers torchvision torchaudio timm diffusers PIL"
 )
+_NO_END = 1 << 62
+"""The steps of a plan whose end a framework decides."""
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "16": "float16"}
 
 
@@ -44,8 +47,9 @@ class Trained(NamedTuple):
 def describe(feed: Feed, trained: Mapping[str, Trained], processes: int) -> dict[str, Facts]:
     plan, layout = feed.plan, feed.layout
     modules = Modules(each.model for each in trained.values())
+    length = {"steps": plan.steps} if plan.steps < _NO_END else {}
     facts = {
-        "plan": membership(plan) | {"steps": plan.steps, "noise": feed.history.noise},
+        "plan": membership(plan) | length | {"noise": feed.history.noise},
         "model": {},
         "optimizer": {},
         "scheduler": {},
@@ -109,15 +113,32 @@ def _model(trained: Trained) -> Facts:
         "trainable parameters": sum(each.numel() for each in parameters if each.requires_grad),
         "dropout": sorted({p for m in dropouts if type(p := vars(m).get("p")) is float and p}),
         "BatchNorm": any("BatchNorm" in kind for kind in kinds),
+        "bias before BatchNorm": _has_idle_bias(modules),
         "routes to experts": any(re.search("(?i)moe|expert|router", kind) for kind in kinds),
     }
 
 
+def _has_idle_bias(modules: list[nn.Module]) -> bool:
+    """Whether a BatchNorm seems to take away the bias of the layer before it."""
+    layers = [each for each in modules if each._parameters]
+    return any(
+        "BatchNorm" in type(then).__name__
+        and getattr(first._parameters.get("bias"), "requires_grad", False)
+        for first, then in pairwise(layers)
+    )
+
+
+def own_settings(optimizer: Any) -> Facts:
+    """Flat, as "groups[0].lr". Schedulers leave notes in the groups, which are left out."""
+    return {
+        key: value
+        for key, value in optimizer_settings(optimizer).items()
+        if key.partition("].")[2].partition("[")[0] in optimizer.defaults
+    }
+
+
 def _optimizer(optimizer: Any) -> Facts:
-    # Schedulers leave notes of their own in the groups.
-    settings = by_setting(optimizer_settings(optimizer)).items()
-    own = {key: value for key, value in settings if key.partition("[")[0] in optimizer.defaults}
-    return {"type": type(optimizer).__name__} | own
+    return {"type": type(optimizer).__name__} | by_setting(own_settings(optimizer))
 
 
 def _wrappers(modules: Modules, *, is_split: bool) -> list[str]:

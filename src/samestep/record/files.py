@@ -20,7 +20,9 @@ ATTEMPTS, UPDATES = f"{FOLDER}/attempts.jsonl", f"{FOLDER}/updates.bin"
 
 SKETCH_SIZE = 16
 SETTINGS = ("lr", "weight_decay", "eps", "momentum", "beta2")
-"""Each is the mean over the trainable tensors. Adam's first beta is its momentum."""
+"""Adam's first beta is its momentum."""
+LEAST, MOST, MARKED = range(3)
+"""Of a setting over the trainable tensors. The last is a mean in which each has its own weight."""
 NO_UPDATE = 255
 """The `learner` of a step that made none."""
 
@@ -28,15 +30,17 @@ ROW = np.dtype(
     [
         ("step", "<u4"),
         ("learner", "u1"),
-        ("reserved", "u1"),
+        ("stateful", "u1"),  # How many of the optimizers hold state from earlier updates.
         ("trainable", "<u2"),  # How many of the optimizers' tensors require a gradient.
         ("size", "<u4"),  # The step's tokens, or else its samples.
         ("indices", "<u4"),
         ("contents", "<u4"),  # 0 after the first steps.
+        ("limits", "<u4"),  # A checksum of those that cut the step.
+        ("edited", "<f4"),  # How far the loop has moved the weights since the last update, or NaN.
         ("clip_norm", "<f4"),
         ("loss", "<f8"),
         ("norm", "<f8"),
-        ("settings", "<f4", len(SETTINGS)),
+        ("settings", "<f4", (len(SETTINGS), 3)),  # NaN if no optimizer has it.
         ("sketch", "<f4", SKETCH_SIZE),  # Only its direction counts. NaN if it is not known.
         ("checksum", "<u4"),
     ]

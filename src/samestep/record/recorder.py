@@ -19,6 +19,7 @@ The ranks meet in the first few `end_step`s. With shards they also meet in `begi
 import math
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,11 +30,12 @@ from torch import Tensor
 
 from samestep.data.feed import Feed
 from samestep.data.plan import StepSamples
-from samestep.devices.transfers import kept, numbers_of
+from samestep.devices.transfers import numbers_of
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import is_sharded
 from samestep.errors import say
-from samestep.record import contents, files
+from samestep.record import contents, files, optimizers
+from samestep.record.edits import Edits, is_probed
 from samestep.record.facts import Trained, describe, named_weights
 from samestep.record.sketch import Rings, sketches
 
@@ -41,17 +43,15 @@ T = TypeVar("T")
 
 _UPDATES_HELD = 64
 _NUMBERS_FOR_A_WEIGHT = 4
-_NO_BETAS = (0.0, 0.0)
 
 
 class _Gradient(NamedTuple):
-    ring: Tensor | None
-    trainable: int
-    groups: list[tuple[Any, ...]]
-    """Each one's number of trainable tensors, and then its `SETTINGS`."""
+    ring: Tensor | None = None
+    reading: optimizers.Reading | None = None
+    edited: Tensor | None = None
 
 
-_NO_GRADIENT = _Gradient(None, 0, [])
+_NO_GRADIENT = _Gradient()
 
 
 class Recorder:
@@ -60,6 +60,7 @@ class Recorder:
         self._rings = Rings(self._comm.rank)
         self._writer: files.Writer | None = None
         self._has_failed = False
+        self._hooks = ExitStack()
         self._taken: dict[str, _Gradient | None] = {}
         self._open: list[tuple[Any, ...]] = []
         self._rows: list[tuple[Any, ...]] = []
@@ -72,17 +73,28 @@ class Recorder:
         parent: Path | None = None,
     ) -> None:
         """`config` is flat JSON. `parent` is the directory of a run that this one branches from."""
-        self._trained, self._last_step = dict(trained), finished_steps
+        self._last_step = finished_steps
+        self._optimizers = {name: optimizers.Optimizers(each) for name, each in trained.items()}
         self._numbers = {name: min(n, files.NO_UPDATE - 1) for n, name in enumerate(trained)}
         weights = named_weights(trained)
         self._is_sharded = self._comm.size > 1 and any(map(is_sharded, weights.values()))
         self._is_idle = self._comm.rank > 0 and not self._is_sharded
+        self._edits = {
+            name: Edits(each.optimizers, self._rings, self._hooks)
+            for name, each in trained.items()
+            if not (self._is_idle or self._is_sharded)
+        }
         self._contents = contents.Contents(self._feed, finished_steps)
         entry: dict[str, Any] = {"format": files.FORMAT, "after_step": finished_steps}
         if not finished_steps and not self._is_idle:
             entry["weights"] = self._sketch_weights(weights)
         if self._comm.rank == 0:
             entry |= self._tried(describe, self._feed, trained, self._comm.size) or {}
+            entry["learners"] = [name for name, each in trained.items() if each.optimizers]
+            entry["holders"] = {
+                name: self._tried(self._optimizers[name].holders) or {}
+                for name in entry["learners"]
+            }
             entry["config"] = None if config is None else dict(config)
             self._writer = self._tried(files.Writer, self._directory, finished_steps, parent)
             self._write(files.Writer.add_line, entry)
@@ -90,7 +102,7 @@ class Recorder:
     def take_gradient(self, name: str) -> None:
         """For a front end that can call `add_update` only after the optimizer has stepped."""
         if not self._is_idle:
-            self._taken[name] = self._tried(self._gradient_of, self._trained[name])
+            self._taken[name] = self._tried(self._gradient_of, name)
 
     def add_update(self, name: str, loss: float, norm: float, clip_norm: float | None) -> None:
         """`norm` is the gradient's before clipping. A skipped update counts too."""
@@ -111,7 +123,9 @@ class Recorder:
             return
         size = len(step.indices) if step.lengths is None else int(step.lengths.sum())
         indices = zlib.crc32(step.indices.astype("<i8", copy=False).tobytes())
-        own_part = step.number, size, indices, checksum
+        layout, rows = self._feed.layout, len(step.indices)
+        limits = min(layout.micro_batch or rows, rows), layout.micro_tokens, layout.groups_apart
+        own_part = step.number, size, indices, checksum, zlib.crc32(b"%a" % (limits,))
         for update in self._open or [(_NO_GRADIENT, files.NO_UPDATE, math.inf, math.nan, math.nan)]:
             self._rows.append(update + own_part)
         self._open.clear()
@@ -124,6 +138,7 @@ class Recorder:
         self._write(files.Writer.sync)
 
     def close(self, error: BaseException | None) -> None:
+        self._hooks.close()
         if error is not None and self._is_sharded and self._rows:
             self._comm.announce(error)  # The others may be waiting for this rank's part.
         self._write_rows(may_meet=error is None)
@@ -132,22 +147,14 @@ class Recorder:
         self._write(files.Writer.close)
         self._writer = None
 
-    def _gradient_of(self, trained: Trained) -> _Gradient:
-        gradients: list[Tensor] = []
-        groups, trainable = [], 0
-        for optimizer in trained.optimizers:
-            for group in optimizer.param_groups:
-                held = group["params"]
-                own = [found for each in held if (found := each.grad) is not None]
-                count = len(held) if len(own) == len(held) else sum(p.requires_grad for p in held)
-                get, betas = group.get, group.get("betas") or _NO_BETAS
-                values = get("lr"), get("weight_decay"), get("eps"), get("momentum", betas[0])
-                groups.append((count, *map(_setting, (*values, betas[-1]))))
-                gradients += own
-                trainable += count
+    def _gradient_of(self, name: str) -> _Gradient:
+        reading, gradients = self._optimizers[name].read()
         ring = self._rings.of(gradients)
         ring = ring.detach() if ring is not None and ring.requires_grad else ring
-        return _Gradient(ring, trainable, groups)
+        edited = None
+        if edits := self._edits.get(name):
+            edited, edits.is_on = edits.take(), is_probed(self._last_step + 1)
+        return _Gradient(ring, reading, edited)
 
     def _sketch_weights(self, weights: Mapping[str, Tensor]) -> dict[str, list[float]] | None:
         with torch.no_grad():
@@ -214,35 +221,16 @@ class Recorder:
             )
 
 
-def _setting(value: Any) -> Any:
-    """A number, or a tensor that holds one. Adafactor's `eps` is a pair, and its rate None."""
-    if type(value) is float:
-        return value
-    if isinstance(value, Tensor):
-        return kept(value) if value.numel() == 1 else 0.0
-    return float(value) if isinstance(value, int | float | np.number) else 0.0
-
-
 def _as_rows(held: list[tuple[Any, ...]], found: NDArray[Any]) -> files.Rows:
     rows = np.zeros(len(held), files.ROW)
     gradients, *columns = zip(*held, strict=True)
-    names = "learner", "clip_norm", "loss", "norm", "step", "size", "indices", "contents"
+    names = "learner", "clip_norm", "loss", "norm", "step", "size", "indices", "contents", "limits"
     with np.errstate(all="ignore"):
         for name, column in zip(names, columns, strict=True):
             rows[name] = np.array(column)
-        rows["trainable"] = np.array([each.trainable if each else 0 for each in gradients])
         rows["sketch"] = found / np.linalg.norm(found, axis=1, keepdims=True)
-        rows["settings"] = _mean_settings([each.groups if each else [] for each in gradients])
+        optimizers.fill(rows, [each and each.reading for each in gradients])
+        edits = {n: g.edited for n, g in enumerate(gradients) if g and g.edited is not None}
+        rows["edited"] = math.nan
+        rows["edited"][list(edits)] = numbers_of(list(edits.values())) if edits else []
     return rows
-
-
-def _mean_settings(updates: list[list[tuple[Any, ...]]]) -> NDArray[Any]:
-    """NaN for a step with no update."""
-    numbers = [number for groups in updates for group in groups for number in group]
-    if Tensor in set(map(type, numbers)):
-        numbers = numbers_of(numbers)
-    table = np.array(numbers, float).reshape(-1, 1 + len(files.SETTINGS))
-    table[:, 1:] *= table[:, :1]
-    sums = np.zeros((len(updates), table.shape[1]))
-    np.add.at(sums, np.repeat(np.arange(len(updates)), list(map(len, updates))), table)
-    return sums[:, 1:] / sums[:, :1]
