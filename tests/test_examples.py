@@ -170,6 +170,7 @@ def test_lora_stops_early_branches_and_is_compared(tmp_path, ranks, capsys):
     )
     assert (same.exit_code, other.exit_code) == (0, 1), same.output + other.output
     assert "seed" in other.output
+    assert "no more than rounding" not in other.output
 
 
 def test_retrieval_improves(tmp_path, capsys):

@@ -33,7 +33,8 @@ def headline(result: Comparison) -> str:
 def evidence(result: Comparison) -> list[str]:
     lines = [finding.text for finding in result.findings]
     first = result.first_difference
-    if first is not None and (result.status != OTHER or first < (result.step or 0)):
+    # A baseline at step 0 shows other weights before any update can.
+    if first is not None and (result.status != OTHER or max(first, 1) < (result.step or 0)):
         how = ", by no more than rounding could" * (result.status == OTHER)
         lines.append(f"The numbers first differ at step {first:,}{how}.")
     for gaps in result.gaps if result.status == SAME and first is not None else ():
