@@ -100,6 +100,11 @@ def refuse_first(name: str, array: NDArray[Any], bad: NDArray[np.bool_], fix: st
         raise InputError(f"`{name}[{index}]` is {array[index]}. {fix}")
 
 
+def in_brief(changes: Sequence[str], most: int = 4) -> str:
+    """The first few of `differences`' lines, to stand in a sentence."""
+    return "; ".join(changes[:most]) + ("; ..." if changes[most:] else "")
+
+
 def differences(saved: Mapping[str, Any], current: Mapping[str, Any], subject: str) -> list[str]:
     """Names that only one side has are passed over: torch's versions differ in them."""
     return [

@@ -3,6 +3,7 @@
 Loading their state overwrites those arguments, so a resume has to notice when they have changed.
 """
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -42,6 +43,15 @@ def is_scheduler(value: Any) -> bool:
     return isinstance(getattr(value, "optimizer", None), Optimizer) and (
         hasattr(value, "step") and not hasattr(value, "param_groups")
     )
+
+
+def step_needs_argument(scheduler: Any) -> bool:
+    """As timm's are told the time, and `ReduceLROnPlateau` a metric."""
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def function_values(scheduler: Any, updates: int) -> Settings:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from samestep.arguments import in_brief
 from samestep.config import config_changes, flat_config
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, SamestepError, raised_on_all_ranks, warn
-
-_SHOWN = 4
 
 Latest = Callable[[str], str | None]
 """The checkpoint that a path stands for: itself, or a directory's latest. None if it has none."""
@@ -103,7 +102,7 @@ class Lineage:
         if is_chosen:
             self._require_same_origin()
         if changed := config_changes(saved.get("config"), self.config):
-            shown = "; ".join(changed[:_SHOWN]) + ("; ..." if changed[_SHOWN:] else "")
+            shown = in_brief(changed)
             raise raised_on_all_ranks(
                 CheckpointError(
                     f"The checkpoint is of another experiment: {shown}. Restore the config. To "

@@ -9,12 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from samestep.arguments import differences
+from samestep.arguments import differences, in_brief
 from samestep.checkpoint.branching import ScriptRates, can_be_replayed
 from samestep.checkpoint.settings import function_values, optimizer_settings, scheduler_settings
 from samestep.errors import CheckpointError, raised_on_all_ranks
 
-_SHOWN = 4
 _OF_THE_SCHEDULE = re.compile(r"(the )?scheduler.*|optimizer .*(lr|_momentum)")
 _ON_A_PLATEAU = ("ReduceLROnPlateau", "GreedyLR")
 _trained: WeakSet[Any] = WeakSet()
@@ -54,7 +53,7 @@ class Settings:
         changed = [] if is_used else differences(saved["initial"], own, "")
         changed += differences(saved["functions"], self._functions(saved["updates"]), "")
         if changed:
-            shown = "; ".join(changed[:_SHOWN]) + ("; ..." if changed[_SHOWN:] else "")
+            shown = in_brief(changed)
             raise raised_on_all_ranks(
                 CheckpointError(
                     f"The checkpoint's run began with other settings ({shown}), so the resumed "

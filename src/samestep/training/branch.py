@@ -1,6 +1,5 @@
 """Loads another run's state under the script's own rates, schedules and frozen layers."""
 
-import inspect
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from samestep import arguments
 from samestep.checkpoint.branching import ScriptRates, can_be_replayed
 from samestep.checkpoint.module_flags import modes, trained
+from samestep.checkpoint.settings import step_needs_argument
 from samestep.errors import CheckpointError
 from samestep.training.entries import DictEntry, Entry, Facts, LearnerEntry, ModuleEntry
 from samestep.training.state import State
@@ -112,7 +112,7 @@ class Branch:
             entry, old = self._state.entries[each], self._old.get(each, {})
             if isinstance(entry, LearnerEntry):
                 taken += [entry.value.updates] * len(entry.schedulers())
-            elif _needs_argument(entry.value.step):
+            elif step_needs_argument(entry.value):
                 taken.append(0)  # It is told the time, or it follows a metric and begins anew.
             elif can_be_replayed(entry.value) and "steps" in old.get("values", {}):
                 taken.append(int(old["values"]["steps"]))
@@ -140,14 +140,6 @@ class Branch:
 
 def _is_scheduler(entry: Entry) -> bool:
     return not isinstance(entry, LearnerEntry) and bool(entry.schedulers())
-
-
-def _needs_argument(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return True
-    return False
 
 
 def _rates_in(optimizers: Iterable[Mapping[str, Any]]) -> str:

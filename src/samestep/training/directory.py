@@ -124,6 +124,8 @@ class RunDirectory:
         """Load the newest whole checkpoint, or else the one to branch from. On every rank."""
         comm, origin = self._comm, self._origin
         checkpoint = self._store.newest(Mender(self._store, self._state.dump, comm))
+        if checkpoint is None and origin is None:
+            return Position(0, False)
         resume = Resume(
             self._feed,
             self._state,
@@ -133,18 +135,14 @@ class RunDirectory:
             self._home,
             is_main=comm.rank == 0,
         )
-        if checkpoint is None and origin is None:
-            return Position(0, False)
         if checkpoint is None:
             assert origin is not None
             checkpoint, self._branched_from = comm.from_main("finding `resume_from`", origin.find)
             resume.branch(checkpoint)
             self.saver.follow(checkpoint)
             return Position(checkpoint.manifest["step"], False, True, run_of(checkpoint))
-        step, self._branched_from = (
-            checkpoint.manifest["step"],
-            checkpoint.manifest.get("branched_from"),
-        )
+        step = checkpoint.manifest["step"]
+        self._branched_from = checkpoint.manifest.get("branched_from")
         if origin:
             comm.from_main(
                 "checking `resume_from`", lambda: origin.require_same(self._branched_from)

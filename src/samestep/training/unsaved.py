@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
 from samestep.checkpoint.compat import with_inner
+from samestep.checkpoint.settings import step_needs_argument
 from samestep.data.batches import leaves_in, tensors_in
 from samestep.distributed.tensors import local
 from samestep.engine.findings import UNSAVED_STATE, how_to_accept
@@ -202,10 +203,9 @@ def _is_scheduler_of(found: Any, optimizers: set[int]) -> bool:
     if isinstance(found, nn.Module) or any(isinstance(each, nn.Module) for each in values):
         return False
     try:
-        inspect.signature(found.step).bind()
-    except (TypeError, ValueError):
+        return not step_needs_argument(found)
+    except ValueError:  # It has no signature.
         return False
-    return True
 
 
 def _counts(scheduler: Any) -> dict[str, Any]:
