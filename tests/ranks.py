@@ -18,6 +18,13 @@ THREADS_BEFORE_COLLECTING, THREADS_BEFORE_RESTART = 24, 96
 SLOW_IMPORTS = ("torch", "torch._dynamo", "lightning", "transformers.trainer")
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 class Ranks:
     def __init__(self):
         self._workers = []
@@ -105,6 +112,8 @@ def _serve(pipe):
         os.environ.update(variables)
         torch.set_num_threads(1)
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=processes)
+        # gloo lets a rank go on while another is still connecting, which fails if the first leaves.
+        dist.barrier()
         try:
             with warnings.catch_warnings():
                 outcome = cloudpickle.dumps((function(*args, **kwargs), None))

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import time
 from datetime import timedelta
 
 import pytest
@@ -13,6 +12,7 @@ import samestep as ss
 from samestep.distributed import messages, slurm
 from samestep.distributed.communicator import current_communicator
 from tests import noisy_job
+from tests.ranks import wait_until
 from tests.reference import assert_close
 from tests.training.test_restarts import assert_unbroken, free_port, trace
 
@@ -57,12 +57,15 @@ def test_the_users_timeout_holds_for_our_exchanges(ranks, transport, tmp_path):
         options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=30)}
         dist.init_process_group("gloo", f"file://{tmp_path}/store", **options)
         dist.barrier()
-        dist.group.WORLD.set_timeout(timedelta(seconds=2))
+        dist.group.WORLD.set_timeout(timedelta(seconds=5))
         comm = current_communicator("the start")
-        time.sleep(3 * rank)
-        comm.exchange("a step", None)
+        wait_until(lambda: rank == 0 or (tmp_path / "gave up").exists())
+        try:
+            comm.exchange("a step", None)
+        finally:
+            (tmp_path / "gave up").touch()
 
-    assert "more than 2 s" in str(ranks.errors(2, run)[0])
+    assert "more than 5 s" in str(ranks.errors(2, run)[0])
 
 
 @pytest.mark.parametrize(

@@ -17,15 +17,9 @@ import pytest
 from samestep import launch
 from samestep.distributed.launch import supervisor
 from samestep.errors import InputError, PeerError, SamestepError, SamestepWarning
+from tests.ranks import wait_until
 
 # Functions are defined inside the tests, so that they are copied by value as a notebook's are.
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_gone(pid):

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from datetime import timedelta
 
 import psutil
@@ -21,6 +22,7 @@ from samestep.distributed import communicator as groups
 from samestep.distributed import failures
 from samestep.distributed.communicator import current_communicator
 from samestep.errors import InputError, PeerError
+from tests.ranks import wait_until
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
@@ -204,17 +206,26 @@ def test_a_finished_group_keeps_no_socket_or_memory(ranks, transport):
     assert ranks(2, held) == first
 
 
-def test_a_long_wait_warns_once_and_goes_on(ranks, transport):
+def test_a_long_wait_warns_once_and_goes_on(ranks, transport, tmp_path):
     def meet():
         group = joined()
         if group.rank:
-            time.sleep(2.5)
+            wait_until((tmp_path / "warned").exists)
+            time.sleep(1.5)  # Long enough for a second warning.
             return group.exchange("the test", 1)
+        caught = []
+
+        def show(message, *_):
+            caught.append(message)
+            (tmp_path / "warned").touch()
+
+        warnings.simplefilter("always")
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(failures, "WARN_AFTER", timedelta(seconds=1))
-            with pytest.warns(ss.SamestepWarning) as caught:
-                answers = group.exchange("the test", 0)
-        assert ["waited 1 s at the test" in str(each.message) for each in caught] == [True]
+            patch.setattr(warnings, "showwarning", show)
+            answers = group.exchange("the test", 0)
+        assert [type(each) for each in caught] == [ss.SamestepWarning]
+        assert "waited 1 s at the test" in str(caught[0])
         return answers
 
     assert ranks(2, meet) == [[0, 1]] * 2

@@ -73,6 +73,8 @@ def join(timeout: timedelta = DEFAULT_TIMEOUT) -> None:
     attempt = PrefixStore(_agree_on_attempt(store, rank, size, timeout), store)
     try:
         dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
+        # gloo returns while others are still connecting, and they fail if this rank then ends.
+        dist.all_reduce(torch.zeros(1, device="cpu"))
     except RuntimeError as error:
         raise failures.cannot_connect(rank, error) from error
     atexit.register(_leave)
