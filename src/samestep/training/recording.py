@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samestep.config import Config
 from samestep.data.feed import Feed
 from samestep.distributed.communicator import Communicator
 from samestep.record.facts import Trained
@@ -20,17 +21,14 @@ from samestep.training.step import StepRecord
 class Recording:
     """Every rank makes one, and makes the same calls, inside `comm.together()`."""
 
-    def __init__(self, directory: Path, comm: Communicator, feed: Feed, state: State) -> None:
+    def __init__(
+        self, directory: Path, comm: Communicator, feed: Feed, state: State, config: Config | None
+    ) -> None:
         self._state = state
+        self._config = config
         self._recorder = Recorder(directory, comm, feed)
 
-    def open(
-        self,
-        stack: ExitStack,
-        finished_steps: int,
-        config: Mapping[str, Any] | None,
-        parent: Path | None,
-    ) -> None:
+    def open(self, stack: ExitStack, finished_steps: int, parent: Path | None) -> None:
         """With the state loaded. `parent` is the run that this one has just branched from."""
         learners = self._state.learners
         entries = self._state.entries
@@ -45,7 +43,7 @@ class Recording:
         for name, entry in entries.items():
             if isinstance(entry, ModuleEntry) and name not in learners:
                 trained[name] = Trained(entry.model)
-        self._recorder.begin(finished_steps, trained, config, parent)
+        self._recorder.begin(finished_steps, trained, self._config, parent)
         stack.push(lambda _, error, __: self._recorder.close(error))
         for name, learner in learners.items():
             # After the step the rates are the next update's, and some kernels have used up `.grad`.

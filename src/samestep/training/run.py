@@ -1,4 +1,4 @@
-"""`Run`: opens, steps through and closes one training run."""
+"""`Run`: checks its arguments, and makes the parts of one training run."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -8,7 +8,6 @@ from types import MappingProxyType, TracebackType
 from typing import Any, Literal, Self
 
 from samestep.arguments import Limit, optional_seconds, optional_whole_number, whole_number
-from samestep.checkpoint import pending
 from samestep.config import flat_config
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
@@ -16,24 +15,19 @@ from samestep.data.prefetch import Workers
 from samestep.data.source import Collate, Source, dataset_size
 from samestep.data.streams.reader import Reader
 from samestep.data.streams.stream import is_stream
-from samestep.distributed import signals
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.layout import Limits, make_feed
-from samestep.engine.passes import Counts
-from samestep.errors import InputError, say
-from samestep.loggers.metrics_file import Row
+from samestep.errors import InputError
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.modules.mesh import data_parallel
-from samestep.rng.generators import preserved
 from samestep.training.bitwise import refuse_unrepeatable, repeatable_kernels, what_bits_depend_on
-from samestep.training.directory import Position, RunDirectory
-from samestep.training.learner import Learner
+from samestep.training.directory import RunDirectory
+from samestep.training.loop import Loop
 from samestep.training.outputs import Outputs
 from samestep.training.recording import Recording
-from samestep.training.rows import row_of
 from samestep.training.state import State
-from samestep.training.step import Step, StepRecord
+from samestep.training.step import Step
 from samestep.training.updates import Updates
 
 
@@ -106,7 +100,7 @@ class Run:
             modules = self._state.modules()
             modules.reshard()
             modules.refuse_unsupported(comm.size)
-            self._replicas = replicas = data_parallel(comm, modules, mesh)
+            replicas = data_parallel(comm, modules, mesh)
             limits = Limits(micro_batch, micro_tokens, bool(packed), bool(bitwise))
             loading = _checked_workers(workers, prefetch_factor, worker_timeout)
             if spec.is_streamed:
@@ -127,17 +121,21 @@ class Run:
             self._directory = self._make_directory(
                 path, optional_whole_number("keep", keep), _checked_path("resume_from", resume_from)
             )
-            self._outputs = Outputs(path, loggers, self._config, progress)
-            self._recording = Recording(path, comm, self._feed, self._state) if path else None
+            outputs = Outputs(path, loggers, self._config, progress)
+            recording = (
+                Recording(path, comm, self._feed, self._state, self._config) if path else None
+            )
             self._require_agreement(bool(audit))
-        self._resources: ExitStack | None = None
-        self._was_entered = False
-        self._first_step = 1
-        self._finished_steps = self._saved_step = 0
-        self._is_finished = False
-        self._open_step: StepRecord | None = None
-        self._held_row: Row | None = {}
-        """What was logged before the loop and is not written. None once the loop has begun."""
+        self._loop = Loop(
+            comm,
+            replicas,
+            self._feed,
+            self._state,
+            self._updates,
+            outputs,
+            self._directory,
+            recording,
+        )
 
     @property
     def audits(self) -> Mapping[str, str]:
@@ -166,10 +164,10 @@ class Run:
         limits and `collate` are the defaults.
         """
         label = "`evaluate`"
-        if step := self._open_step:
+        if step := self._loop.open_step:
             label, step.has_exchanged = f"`evaluate` in step {step.number}", True
         with self._comm.together(), ExitStack() as stack:
-            if self._feed.layout.bitwise and self._resources is None:
+            if self._feed.layout.bitwise and not self._loop.is_open:
                 stack.enter_context(repeatable_kernels())
             return self._updates.evaluate(
                 dataset, fn, micro_batch, micro_tokens, lengths, collate, label
@@ -181,50 +179,23 @@ class Run:
         A run that resumes keeps what it logged before its first step, and passes over the same
         call, which now sees trained weights.
         """
-        step = self._open_step
-        if step and not (step.at_break and step.is_untouched):
-            step.log(groups)
-        elif self._held_row is not None and not (self._was_entered and self._is_at_beginning):
-            self._held_row |= row_of(groups)
-        else:
-            self._add_to_last_row(row_of(groups))
+        self._loop.log(groups)
 
     def wait_for_save(self) -> None:
         """Return once the checkpoints of earlier steps are in place. Any rank may call alone."""
-        if self._directory and self._resources is not None:
-            self._directory.saver.wait()
+        self._loop.wait_for_save()
 
     def __enter__(self) -> Self:
-        if self._was_entered:
-            raise InputError("A `Run` can be entered once. Make a new one to go on.")
-        self._was_entered = True
-        with ExitStack() as stack, self._comm.together():
-            stack.enter_context(preserved())
-            stack.callback(self._feed.end)
-            if self._feed.layout.bitwise:
-                stack.enter_context(repeatable_kernels())
-            start = self._resume(self._directory, stack) if self._directory else Position(0, False)
-            self._state.copy_from_main(self._replicas, resumed=self._finished_steps > 0)
-            if self._recording and not self._is_finished:
-                self._recording.open(stack, start.step, self._config, start.parent)
-            if self._comm.rank == 0:
-                self._outputs.open(stack, self._plan, start)
-            if start.is_new_branch:
-                self._save([None], None, waits=False)  # The parent may prune its own, or go on.
-            if self._held_row and not start.step:
-                self._add_to_last_row(self._held_row)
-            self._held_row = {}
-            self._comm.exchange("the start of the run", None)
-            self._resources = stack.pop_all()
+        self._loop.open()
         return self
 
     def __iter__(self) -> Iterator[Step]:
-        if self._resources is None:
+        if not self._loop.is_open:
             raise InputError(
                 "A run must be opened, so that it can resume and save: "
                 "`with Run(...) as run:` and then `for step in run:`."
             )
-        return self._steps()
+        return self._loop.steps()
 
     def __exit__(
         self,
@@ -232,159 +203,7 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._resources is not None
-        try:
-            if error is not None:
-                self._comm.announce(error)
-                self._resources.__exit__(kind, error, traceback)
-                return
-            with self._resources, self._comm.together():
-                step = self._open_step
-                self._end_step()
-                self._add_to_last_row(self._held_row or {})  # With no loop, it was no baseline.
-                self.wait_for_save()
-                self._comm.exchange("the end of the run", None)
-                self._stop_if_asked(step)
-        finally:
-            if self._open_step:
-                self._open_step.has_ended = True
-            self._resources = self._open_step = self._held_row = None
-
-    @property
-    def _is_at_beginning(self) -> bool:
-        return not self._directory or self._finished_steps == self._directory.first_position
-
-    def _add_to_last_row(self, row: Row) -> None:
-        if row and self._comm.rank == 0:
-            self._outputs.add(self._finished_steps, row)
-
-    def _resume(self, directory: RunDirectory, stack: ExitStack) -> Position:
-        stack.enter_context(directory.locked())
-        start = directory.resume()
-        done, self._is_finished = start.step, start.is_finished
-        self._finished_steps, self._saved_step, self._first_step = done, done, done + 1
-        stack.callback(directory.leave)
-        if not self._is_finished:
-            directory.expect_saves(done)
-        stack.enter_context(
-            pending.offered(
-                directory.path,
-                lambda name: directory.unwritten(self._open_step, name),
-                lambda: directory.loading(self._open_step),
-            )
-        )
-        stack.enter_context(signals.stop_requests(self._comm, "SIGTERM", "SIGINT", "SIGUSR1"))
-        if self._comm.rank == 0 and done and not start.is_new_branch:
-            path, total = directory.path, self._plan.steps
-            if self._is_finished:
-                steps = f"all {total} steps" if done == total else f"at step {done} of {total}"
-                say(f"{path} has already finished {steps}; its last state is loaded")
-            else:
-                say(f"resuming {path} after step {done} of {total}")
-        return start
-
-    def _steps(self) -> Iterator[Step]:
-        self._held_row = None
-        if not self._is_finished:
-            with self._comm.together():
-                self._updates.begin_loop(is_saved=bool(self._directory))
-        self._outputs.begin_loop()
-        versions = self._state.versions if self._directory else None
-        while True:
-            with self._comm.together():
-                self._end_step()
-                if self._is_finished:
-                    return
-                number = self._finished_steps + 1
-                self._feed.begin_step(number)
-            step = StepRecord(self._feed.step(number).samples, number == self._plan.steps)
-            self._open_step = step
-            self._updates.seed_body(number, 0)
-            try:
-                yield Step(step, self._update, versions)
-            except GeneratorExit:
-                # A `break` looks like an exception from here, so the step is committed later.
-                if not step.has_ended:
-                    step.at_break = (step.updates, self._state.versions())
-                raise
-
-    def _update(
-        self, step: StepRecord, learner: Learner, loss: Loss, counts: Counts | None
-    ) -> Result:
-        result = self._updates.update(step.number, step.updates + 1, learner, loss, counts)
-        if self._recording:
-            with self._comm.together():
-                self._recording.note_update(step, self._state.name_of(learner), result)
-        return result
-
-    def _end_step(self) -> None:
-        step, self._open_step = self._open_step, None
-        if step is None:
-            return
-        step.has_ended = True
-        if step.at_break and step.is_untouched:
-            return  # The loop was left before it did anything, so the step is still to come.
-        number, saves = step.number, list(step.saves)
-        if self._directory and step.is_last and None not in saves:
-            saves.append(None)
-        if saves or step.finishes or not step.has_exchanged:
-            doing = f"`save` of {saves} in" if saves else "the end of"
-            self._comm.exchange(f"{doing} step {number}{', with `finish`' * step.finishes}", None)
-        if step.scores:
-            fix = "Pass `by` a value that covers all ranks, as those of `update` and `evaluate` do."
-            own = {f'`save("{name}")`': repr(score) for name, score in step.scores.items()}
-            self._comm.require_same(f"`save` in step {number}", own, fix)
-        if self._recording:
-            self._recording.end_step(step)
-        self._feed.end_step(number)
-        self._finished_steps, self._is_finished = number, step.is_last or step.finishes
-        if self._comm.rank == 0:
-            self._outputs.report(step)
-        if self._directory:
-            self._directory.saver.raise_failure()
-        if saves:
-            # With no step to follow, a copy would gain nothing.
-            waits = self._is_finished or bool(self._comm.agreed_signal or step.at_break)
-            self._save(saves, step, waits=waits)
-        elif self._directory and number == self._first_step:
-            self._directory.expect_saves(number)  # Optimizers and the loop have now filled it.
-        self._stop_if_asked(step)
-
-    def _save(self, names: list[str | None], step: StepRecord | None, *, waits: bool) -> None:
-        assert self._directory is not None
-        if step and step.at_break:
-            updates, versions = step.at_break
-            if updates == step.updates and versions != self._state.versions():
-                raise InputError(
-                    f"The weights were changed after `break`, so they are no longer those of step "
-                    f"{self._finished_steps}, and were not saved. Move that code below the `with` "
-                    "block."
-                )
-        self._updates.before_save(self._finished_steps)
-        self._outputs.flush()
-        if self._recording:
-            self._recording.flush()
-        for_good = step is not None and step.finishes
-        self._directory.save(
-            self._finished_steps,
-            names,
-            self._updates.audits,
-            scores=step.scores if step else {},
-            for_good=for_good,
-            waits=waits,
-        )
-        # One that is not among the best is not written.
-        if not step or set(names) - step.scores.keys():
-            self._saved_step = self._finished_steps
-
-    def _stop_if_asked(self, step: StepRecord | None) -> None:
-        if number := self._comm.agreed_signal:
-            if self._saved_step < self._finished_steps:
-                self._save([None], step, waits=True)
-            self.wait_for_save()
-            if self._comm.rank == 0:
-                say(f"stopped and saved at step {self._finished_steps}; run again to go on")
-            signals.stop(number)
+        self._loop.close(kind, error, traceback)
 
     def _make_directory(
         self, path: Path | None, keep: int | None, resume_from: Path | None
