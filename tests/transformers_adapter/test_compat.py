@@ -35,7 +35,8 @@ def test_each_name_in_compat_is_the_frameworks():
 
 
 def test_the_overridden_methods_are_those_meant():
-    shared = vars(SameStepTrainer).keys() & vars(Trainer).keys()
+    ours = SameStepTrainer.__mro__[: SameStepTrainer.__mro__.index(Trainer)]
+    shared = {name for kind in ours for name in vars(kind)} & vars(Trainer).keys()
     assert {name for name in shared if re.match("_[a-z]", name)} == OVERRIDDEN
 
 

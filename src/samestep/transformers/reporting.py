@@ -1,4 +1,4 @@
-"""Names the step's size where Trainer would name a micro-batch's."""
+"""Reports the step's size and loss, where Trainer would report a micro-batch's."""
 
 import re
 from collections.abc import Mapping
@@ -7,8 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config import Config
+from samestep.data.feed import Feed
+from samestep.data.groups import group_sizes
 from samestep.data.ramp import Ramp
+from samestep.errors import InputError, warn
 from samestep.transformers import compat
+from samestep.transformers.stepping import Stepper, mean_of
 
 
 def _size(keywords: Mapping[str, Any]) -> dict[str, int | str]:
@@ -43,3 +47,33 @@ def correct_card(path: Path, keywords: Mapping[str, Any]) -> None:
     if "seed" in keywords:
         card = re.sub(r"(?m)^- seed: .*$", rf"\g<0>\n- data_seed: {keywords['seed']}", card)
     path.write_text(card, encoding="utf-8")
+
+
+def correct_losses(logs: dict[str, float], stepper: Stepper, done: int) -> None:
+    """Trainer's own running sum is float32, and makes up a loss for a step that had none."""
+    if "loss" in logs and "learning_rate" in logs:
+        logs["loss"] = mean_of(stepper.unlogged)
+        logs |= {name: mean_of(each) for name, each in stepper.unlogged_terms.items()}
+        logs |= stepper.sources_seen(done)
+        stepper.unlogged.clear()
+        stepper.unlogged_terms.clear()
+    elif "train_loss" in logs and "train_runtime" in logs:
+        logs["train_loss"] = mean_of(stepper.losses)
+        logs |= stepper.sources_seen(done)
+
+
+def check_log_in_loss(trainer: Any, feed: Feed, logs: dict[str, float]) -> None:
+    fix = 'Return such values as `Mean`s in a dict beside "loss", or gather them first.'
+    if not trainer.model.training:
+        warn(f"`log` inside an evaluation's loss records single batches of rank 0. {fix}")
+        return
+    number = trainer.state.global_step + 1
+    step, group = feed.step(number), feed.plan.norm_group
+    pieces = sum(map(len, step.shares))
+    if group:  # Each may need a micro-batch of its own.
+        pieces = len(group_sizes(len(step.samples.indices), group))
+    if pieces > 1:
+        raise InputError(
+            f"`log` was called inside `compute_loss` with {list(logs)}, but step {number} is "
+            f"cut into {pieces} micro-batches, so one of them would pass for the step. {fix}"
+        )

@@ -1,9 +1,8 @@
-"""Reads a plan from `TrainingArguments`, and refuses the settings that would defeat it."""
+"""Refuses the settings and overrides of a trainer that would defeat its plan."""
 
 import copy
 import inspect
-import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from transformers import (
@@ -12,16 +11,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from samestep.arguments import Integers
-from samestep.data.plan import Plan, spec_of
 from samestep.data.source import dataset_size
-from samestep.data.streams.stream import is_stream
 from samestep.distributed.communicator import Communicator, current_communicator
-from samestep.distributed.joining import is_main
-from samestep.engine.layout import Limits
 from samestep.errors import InputError, warn
-from samestep.integrations.plans import is_shuffled, weighted_draws
-from samestep.integrations.streams import require_steps, streamed_size
 from samestep.transformers import compat
 
 _REPLACED_METHODS = {
@@ -38,7 +30,7 @@ def refuse_overrides(kind: type, ours: type, known: Collection[type]) -> None:
     bases = kind.__mro__
     for base in bases:
         for name, fix in _REPLACED_METHODS.items():
-            if name in vars(base) and base not in (ours, Trainer, *known):
+            if name in vars(base) and base not in (*ours.__mro__, *known):
                 raise InputError(
                     f"{base.__name__} overrides `{name}`, but SameStepTrainer runs the "
                     f"micro-batches itself, so that method would not see them. {fix}"
@@ -137,104 +129,8 @@ def batching_of(loader: Any) -> Any:
     return batching.batch_sampler if type(batching).__name__ == "BatchSamplerShard" else batching
 
 
-def training_data(trainer: Any, loader: Any) -> Any:
-    """The loader's dataset, as it was before Accelerate shared a stream out."""
-    if not is_stream(loader.dataset):
-        return loader.dataset
-    if getattr(trainer.get_train_dataloader, "__func__", None) is Trainer.get_train_dataloader:
-        return trainer.train_dataset
-    is_wrapped = type(loader.dataset).__name__ == "IterableDatasetShard"
-    return loader.dataset.dataset if is_wrapped else loader.dataset
-
-
 def sampler_name(batching: Any) -> str:
     return type(getattr(batching, "sampler", batching)).__name__
-
-
-def micro_limits(loader: Any, given: Limits, lengths: Integers | None) -> Limits:
-    """The given limits; with none, what the loader's batches may hold."""
-    batching = loader if is_stream(loader.dataset) else batching_of(loader)
-    rows, micro_batch = batching.batch_size or loader.batch_sampler.batch_size, given.micro_batch
-    if micro_batch is None and given.micro_tokens is None:
-        return given.like_batches_of(rows, lengths)
-    if rows not in (micro_batch, TrainingArguments.per_device_train_batch_size) and is_main():
-        warn(
-            f"`per_device_train_batch_size={rows}` is not used, because `micro_batch` or "
-            "`micro_tokens` limits the micro-batches. Remove it, or pass it as `micro_batch`."
-        )
-    return given
-
-
-def make_stream_plan(args: Any, dataset: Any, keywords: Mapping[str, Any]) -> Plan:
-    options = {"seed": args.seed if args.data_seed is None else args.data_seed, **keywords}
-    options.setdefault("steps", require_steps(args.max_steps))
-    for setting, conflicts in {
-        "`data_seed`": args.data_seed not in (None, options["seed"]),
-        "`max_steps`": options["steps"] != args.max_steps,
-    }.items():
-        if conflicts:
-            raise InputError(f"The trainer's keywords contradict {setting}. Remove one of the two.")
-    return Plan(streamed_size(dataset, is_mixed="mix" in options), **options)
-
-
-def make_plan(
-    args: Any, loader: Any, keywords: Mapping[str, Any], sizes: Callable[[Any], list[int]]
-) -> Plan:
-    """The plan of the given keywords; what they leave open is taken from Trainer's settings.
-
-    `sizes` gives those of a mixture's sources.
-    """
-    batching = batching_of(loader)
-    draws = None if "sampling_weights" in keywords else weighted_draws(batching)
-    shuffles = True if draws else is_shuffled(batching, len(loader.dataset))
-    if shuffles is None:
-        raise InputError(
-            f"The training loader's {sampler_name(batching)} would be dropped, because the plan "
-            "chooses each step's samples. Remove it (or `train_sampling_strategy`). Pass `lengths` "
-            "to avoid padding, or `sampling_weights` to draw by weight."
-        )
-    if "batch_size" not in keywords and "batch_tokens" not in keywords:
-        raise InputError(
-            "SameStepTrainer needs the size of a whole step, which must not follow the number of "
-            f"processes. Pass `batch_size` ({batching.batch_size * args.world_size} is what "
-            "Trainer would use here) or `batch_tokens`."
-        )
-    options = {
-        "shuffle": shuffles,
-        "tail": "drop" if batching.drop_last else "flush",
-        "seed": args.seed if args.data_seed is None else args.data_seed,
-        **(draws or {}),
-        **keywords,
-    }
-    conflicts = {
-        "`dataloader_drop_last`": batching.drop_last and options["tail"] != "drop",
-        "a sequential sampler": not shuffles and options["shuffle"],
-        "`data_seed`": args.data_seed not in (None, options["seed"]),
-        "`num_train_epochs`": ("epochs" in options or "steps" in options)
-        and args.num_train_epochs
-        not in (options.get("epochs"), TrainingArguments.num_train_epochs),
-        "`max_steps`": args.max_steps > 0
-        and ("epochs" in options or options.get("steps", args.max_steps) != args.max_steps),
-    }
-    for setting, conflicts_with_keywords in conflicts.items():
-        if conflicts_with_keywords:
-            raise InputError(f"The trainer's keywords contradict {setting}. Remove one of the two.")
-    size = sizes(loader.dataset) if "mix" in options else len(loader.dataset)
-    if "epochs" in options or "steps" in options:
-        return Plan(size, **options)
-    if args.max_steps > 0:
-        return Plan(size, steps=args.max_steps, **options)
-    if "mix" in options:
-        raise InputError(
-            "The sources of a `mix` make passes at rates of their own, so `num_train_epochs` "
-            "cannot say how long the run is. Set `max_steps`."
-        )
-    whole, fraction = divmod(args.num_train_epochs, 1)
-    plan = Plan(size, epochs=math.ceil(args.num_train_epochs), **options)
-    if not fraction:
-        return plan
-    before = spec_of(plan).schedule.steps_before(int(whole))
-    return Plan(size, steps=before + math.ceil(fraction * (plan.steps - before)), **options)
 
 
 def has_custom_loss(trainer: Any) -> bool:

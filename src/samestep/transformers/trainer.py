@@ -7,39 +7,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-from accelerate.utils.memory import clear_device_cache
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Trainer
 from transformers.hyperparameter_search import default_hp_search_backend
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from samestep.arguments import Limit
 from samestep.data.feed import Feed
-from samestep.data.groups import group_sizes
-from samestep.data.history import History, checked_noise
-from samestep.data.plan import Plan, digest, membership, spec_of
-from samestep.data.planned import PlannedStep
-from samestep.data.prefetch import Workers
+from samestep.data.history import checked_noise
+from samestep.data.plan import Plan, spec_of
 from samestep.data.ramp import Ramp
 from samestep.data.source import Source
 from samestep.data.streams.stream import is_stream
 from samestep.distributed.communicator import Communicator
 from samestep.distributed.signals import stop, stop_requests
 from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
-from samestep.engine.layout import Limits, make_feed
-from samestep.errors import InputError, warn
+from samestep.engine.layout import Limits
+from samestep.errors import InputError
 from samestep.integrations.counts import Count, require_count
 from samestep.integrations.lineage import Lineage
 from samestep.integrations.plans import source_sizes
 from samestep.integrations.recording import Recording
 from samestep.integrations.steps import adapter_settings
-from samestep.integrations.streams import open_streams
 from samestep.losses.terms import Joint, Loss, require_loss
-from samestep.modules.wrappers import Modules
 from samestep.transformers import (
     compat,
     packing,
+    planning,
     predicting,
     reporting,
     searching,
@@ -47,17 +41,18 @@ from samestep.transformers import (
     sharding,
 )
 from samestep.transformers.branching import checkpoint_to_load
-from samestep.transformers.counting import Counter, as_divisor, input_tokens
+from samestep.transformers.checkpoint_hooks import CheckpointHooks
+from samestep.transformers.counting import Counter, as_divisor
 from samestep.transformers.gathering import Gathering
 from samestep.transformers.objective import Objective
 from samestep.transformers.resuming import Checkpoints
 from samestep.transformers.searching import Search
-from samestep.transformers.stepping import Stepper, mean_of
+from samestep.transformers.step_hooks import StepHooks
+from samestep.transformers.stepping import Stepper
 from samestep.transformers.versions import require_known_trainer
-from samestep.transformers.weights import loading_all
 
 
-class SameStepTrainer(Trainer):
+class SameStepTrainer(StepHooks, CheckpointHooks):
     """A `Trainer` whose steps, logs and checkpoints are the same on any layout.
 
     It takes Trainer's arguments, and these keywords. Those not listed are `Plan`'s; left out, they
@@ -154,10 +149,10 @@ class SameStepTrainer(Trainer):
             trainer_keywords[name], own[name] = own[name], None
         self._lineage = Lineage(**own)
         self._recording, self._directory = Recording(Communicator(), self._lineage), ""
-        self._stepper: Stepper | None = None
-        self._objective: Objective | None = None
+        self._stepper = None
+        self._objective = None
         self._training_step: Callable[..., Any] | None = None
-        self._give_up: Callable[[], None] | None = None
+        self._give_up = None
         super().__init__(*trainer_arguments, **trainer_keywords)
         self._lineage.leave_out(str(self.args.output_dir))
         if packed:
@@ -233,20 +228,7 @@ class SameStepTrainer(Trainer):
         self._stepper = Stepper(feed, comm, self._settings, self._recording)
         self._checkpoints = Checkpoints(self, self._stepper, self._lineage, self._directory)
         self.callback_handler.callbacks[:0] = [self._stepper, self._checkpoints]
-        plan, batch_size = feed.plan, self.get_total_train_batch_size(args)
-        epochs = 1
-        while plan.schedule.steps_before(epochs) < plan.steps:
-            epochs += 1
-        # Only a bound: with token budgets, ramps or a carried tail, epochs differ in their steps.
-        per_epoch = max(map(self._steps_in, range(epochs)))
-        if plan.batch_tokens and plan.is_streamed:
-            samples = batch_size * plan.steps
-        elif plan.batch_tokens:
-            most = plan.epoch_size * (epochs + (plan.tail == "carry"))
-            samples = min(batch_size * plan.steps, most)
-        else:
-            samples = plan.seen.samples(plan.steps)
-        return epochs, per_epoch, plan.size or samples, samples, batch_size, per_epoch, plan.steps
+        return planning.loop_sizes(feed.plan, self.get_total_train_batch_size(args))
 
     def get_total_train_batch_size(self, args: Any) -> int:
         """The samples in the largest step; with a token budget, the first epoch's average."""
@@ -259,57 +241,14 @@ class SameStepTrainer(Trainer):
             return Ramp.of("batch_size", self._plan_keywords["batch_size"]).largest
         return int(super().get_total_train_batch_size(args))
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        """One empty batch stands for the coming step, whose samples `_whole_step` loads."""
-        return [] if self._running.epoch_is_over else [{}], None
-
-    def _whole_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """The loop's `training_step`: leaves the exact gradient, which Trainer then applies."""
-        number, stepper = self.state.global_step + 1, self._running
-        optimizer: Any = self.optimizer
-        model.train()
-        optimizer.train()
-        stepper.feed.begin_step(number)
-        step = PlannedStep(stepper.feed, number, 0, f"step {number}")
-        assert self._objective is not None
-        applies = stepper.backward(step, self._objective, model, self, self._clip_norm)
-        # With these, Trainer steps neither the optimizer nor the scheduler.
-        self.accelerator.sync_gradients = applies
-        compat.mark_skipped(optimizer, not applies)
-        if batches := stepper.batches(number):
-            # Trainer adds the operations of `inputs` itself, so one micro-batch is left to it.
-            self.current_flos += sum(map(self.floating_point_ops, batches[1:]))
-            inputs.update(batches[0])
-        interval = self.args.torch_empty_cache_steps
-        if interval is not None and self.state.global_step % interval == 0:
-            clear_device_cache()
-        return torch.full((), stepper.losses[-1] if applies else 0.0, device=self.args.device)
-
-    def floating_point_ops(self, inputs: Any) -> int:
-        """Trainer's estimate, which walks the whole model, made once for each shape of batch."""
-        known = self._stepper.operations if self._stepper else {}
-        shapes = tuple(getattr(value, "shape", None) for value in inputs.values())
-        if shapes not in known:
-            known[shapes] = super().floating_point_ops(inputs)
-        return known[shapes]
-
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        # Trainer's own running sum is float32, and makes up a loss for a step that had none.
         is_in_loss = self._objective is not None and self._objective.is_in_loss
         if is_in_loss and self._gathering.puts_off(partial(super().log, dict(logs), start_time)):
             return
-        if stepper := self._stepper:
-            if is_in_loss:
-                self._check_log_in_loss(logs)
-            elif "loss" in logs and "learning_rate" in logs:
-                logs["loss"] = mean_of(stepper.unlogged)
-                logs |= {name: mean_of(each) for name, each in stepper.unlogged_terms.items()}
-                logs |= stepper.sources_seen(self.state.global_step)
-                stepper.unlogged.clear()
-                stepper.unlogged_terms.clear()
-            elif "train_loss" in logs and "train_runtime" in logs:
-                logs["train_loss"] = mean_of(stepper.losses)
-                logs |= stepper.sources_seen(self.state.global_step)
+        if self._stepper and is_in_loss:
+            reporting.check_log_in_loss(self, self._stepper.feed, logs)
+        elif self._stepper:
+            reporting.correct_losses(logs, self._stepper, self.state.global_step)
         super().log(logs, start_time)
 
     def evaluation_loop(
@@ -338,12 +277,10 @@ class SameStepTrainer(Trainer):
             self._stepper.feed.keys_by_sample if self._stepper else self._noise == "sample",
         )
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self._stepper and _internal_call:
-            self._stepper.recording.flush()
-        super().save_model(output_dir, _internal_call)
-        if self._stepper and output_dir and _internal_call and self.args.should_save:
-            self._checkpoints.save(output_dir)
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Tensor | None:
+        """For `prediction_step`, which may also be called outside an evaluation."""
+        counter = (self._objective or self._make_objective()).counter
+        return as_divisor(counter.declared(batch_samples[0]), device)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)
@@ -359,12 +296,12 @@ class SameStepTrainer(Trainer):
         return nullcontext()
 
     def _make_plan(self, loader: Any) -> Plan:
-        keywords, dataset = self._plan_keywords, settings.training_data(self, loader)
+        keywords, dataset = self._plan_keywords, planning.training_data(self, loader)
         if "lengths" not in keywords and (found := self._lengths_of(dataset)) is not None:
             keywords = {**keywords, "lengths": found}
         if is_stream(dataset):
-            return settings.make_stream_plan(self.args, dataset, keywords)
-        return settings.make_plan(self.args, loader, keywords, self._source_sizes)
+            return planning.make_stream_plan(self.args, dataset, keywords)
+        return planning.make_plan(self.args, loader, keywords, self._source_sizes)
 
     def _source_sizes(self, dataset: Any) -> list[int]:
         return source_sizes(dataset)
@@ -401,97 +338,11 @@ class SameStepTrainer(Trainer):
             )
         return self.get_total_train_batch_size(self.args)
 
-    # Trainer has no public hook for these.
-
-    def _init_training_state(
-        self, max_steps: Any, per_epoch: Any, epochs: Any, checkpoint: Any, trial: Any
-    ) -> tuple[int, int]:
-        """The epochs that are done, and the batches to skip: none, since the step says it all."""
-        super()._init_training_state(max_steps, per_epoch, epochs, checkpoint, trial)
-        return 0 if checkpoint is None else self._checkpoints.load(checkpoint, epochs), 0
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        with loading_all(self, resume_from_checkpoint):
-            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
-
-    def _load_best_model(self) -> None:
-        with loading_all(self, str(self.state.best_model_checkpoint)):
-            super()._load_best_model()
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        with self._checkpoints.loading_optimizer():
-            if checkpoint is not None and sharding.is_sharded_by_user(self):
-                sharding.load_optimizer(self, checkpoint)
-            else:
-                super()._load_optimizer_and_scheduler(checkpoint)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if sharding.is_sharded_by_user(self):
-            sharding.save_optimizer(self, super()._save_optimizer_and_scheduler, output_dir)
-        else:
-            super()._save_optimizer_and_scheduler(output_dir)
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        if state_dict is None and sharding.is_sharded_by_user(self):
-            sharding.save_model(self, super()._save, output_dir)
-        else:
-            super()._save(output_dir, state_dict)
-
-    def _run_epoch(self, *args: Any, **loop: Any) -> None:
-        if not self._checkpoints.is_due or self._checkpoints.make_up(loop):
-            super()._run_epoch(*args, **loop)  # type: ignore[no-untyped-call]
-
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self._checkpoints.latest = [grad_norm, kwargs.get("learning_rate")]
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        self._checkpoints.stop_if_asked(trial, [])
-
-    def _evaluate(self, trial: Any, ignore_keys: Any, skip_scheduler: bool = False) -> Any:
-        if skip_scheduler and self.state.global_step:
-            return {}  # `eval_on_start` after a resume, which early stopping would count.
-        due = [] if skip_scheduler else [True, self.control.should_save]
-        self._checkpoints.stop_if_asked(trial, due)
-        # With several datasets, a resume would log the finished ones again.
-        give_up = partial(self._checkpoints.stop_if_asked, trial, due)
-        is_one = not isinstance(self.eval_dataset, dict)
-        with compat.replaced(self, "_give_up", give_up if is_one else None):
-            return super()._evaluate(trial, ignore_keys, skip_scheduler)
-
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Tensor | None:
-        """For `prediction_step`, which may also be called outside an evaluation."""
-        counter = (self._objective or self._make_objective()).counter
-        return as_divisor(counter.declared(batch_samples[0]), device)
-
-    def _clip_grad_norm(self, model: nn.Module) -> Any:
-        if self._running.is_clipped:
-            return self._running.norm
-        return super()._clip_grad_norm(model)  # type: ignore[no-untyped-call]
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        known = self._running.norm if grad_norm is None else grad_norm
-        return super()._get_grad_norm(model, known)  # type: ignore[no-untyped-call]
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        """Ranks run different numbers of micro-batches, so they add up once a step."""
-        wanted = self.args.include_num_input_tokens_seen
-        if wanted != "no" and self._limits.packed:
-            self.state.num_input_tokens_seen += self._real_tokens()
-        elif wanted != "no":
-            batches = self._running.batches(self.state.global_step + 1)
-            own = sum(input_tokens(self, batch) for batch in batches)
-            self.state.num_input_tokens_seen += sum(self._running.comm.exchange("tokens", own))
+    # Its own.
 
     @property
     def _plan_keywords(self) -> dict[str, Any]:
         return self._search.keywords(self)
-
-    @property
-    def _running(self) -> Stepper:
-        if self._stepper is None:
-            raise InputError("SameStepTrainer runs its steps only inside `train()`. Call that.")
-        return self._stepper
 
     def _call_event(
         self, stock: Any, event: str, args: Any, state: Any, control: Any, **objects: Any
@@ -504,38 +355,6 @@ class SameStepTrainer(Trainer):
             control = stock(event, args, state, control, **objects)
         self._checkpoints.restore_frozen()
         return control
-
-    def _check_log_in_loss(self, logs: dict[str, float]) -> None:
-        model: Any = self.model
-        fix = 'Return such values as `Mean`s in a dict beside "loss", or gather them first.'
-        if not model.training:
-            warn(f"`log` inside an evaluation's loss records single batches of rank 0. {fix}")
-            return
-        number = self.state.global_step + 1
-        feed = self._running.feed
-        step, group = feed.step(number), feed.plan.norm_group
-        pieces = sum(map(len, step.shares))
-        if group:  # Each may need a micro-batch of its own.
-            pieces = len(group_sizes(len(step.samples.indices), group))
-        if pieces > 1:
-            raise InputError(
-                f"`log` was called inside `compute_loss` with {list(logs)}, but step {number} is "
-                f"cut into {pieces} micro-batches, so one of them would pass for the step. {fix}"
-            )
-
-    def _clip_norm(self) -> float | None:
-        """The limit that the engine applies as it scales the gradient, unless the user clips."""
-        is_users = compat.overrides_clipping(self, SameStepTrainer)
-        return None if is_users or self.args.max_grad_norm <= 0 else self.args.max_grad_norm
-
-    def _real_tokens(self) -> int:
-        """Those of the open step, which is packed."""
-        lengths: Any = self._running.feed.step(self.state.global_step + 1).samples.lengths
-        return int(lengths.sum())
-
-    def _steps_in(self, epoch: int) -> int:
-        before = self._running.feed.plan.schedule.steps_before
-        return before(epoch + 1) - before(epoch)
 
     def _close_stepper(self) -> None:
         if self._stepper is not None:
@@ -556,21 +375,6 @@ class SameStepTrainer(Trainer):
         return objective
 
     def _make_feed(self, loader: Any) -> Feed:
-        model: Any = self.model
-        comm, modules = settings.joined_communicator(self.args), Modules([model])
         self._plan = self._make_plan(loader)
-        source = Source(settings.training_data(self, loader), self._collate_of(loader))
-        plan, reader = open_streams(spec_of(self._plan), source, comm)
-        limits = settings.micro_limits(loader, self._limits, plan.lengths)
-        own = (membership(plan), plan.steps, digest(plan.lengths), limits, self._noise)
-        if any(other != own for other in comm.exchange("the start of training", own)):
-            raise InputError(
-                "The ranks differ in their dataset, plan, micro-batch limits or `noise`. Give "
-                "every rank the whole dataset, which samestep shares out, and the same arguments."
-            )
-        history = History(self._noise)
-        # Trainer's own FSDP shards the model later.
-        later = self.args.device if self.is_fsdp_enabled else None
-        return make_feed(
-            plan, source, limits, comm, modules, Workers.of(loader), history, later, reader
-        )
+        source = Source(planning.training_data(self, loader), self._collate_of(loader))
+        return planning.open_feed(self, loader, self._plan, source, self._limits, self._noise)
