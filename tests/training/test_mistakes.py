@@ -873,6 +873,117 @@ def test_a_part_keeps_its_mode_when_its_owner_is_outside_the_state():
     assert (whole.training, part.training) == (True, False)
 
 
+class MeanTeacher(Loop):
+    def make(self):
+        self.other = net(nn.Identity()).requires_grad_(False)
+
+    def follow(self, share):
+        for own, new in zip(self.other.parameters(), self.model.parameters(), strict=True):
+            own.data.lerp_(new.data, share)
+
+    def after(self, step):
+        self.follow(0.1)
+
+    def loss(self, x):
+        return ss.Mean((self.model(x) - x[:, :2] - self.other(x) / 2) ** 2)
+
+
+class TargetNetwork(MeanTeacher):
+    def after(self, step):
+        if step.number % 3 == 0:
+            self.follow(1.0)
+
+
+class EvaluatedAverage(MeanTeacher):
+    loss = Loop.loss
+
+    def after(self, step):
+        super().after(step)
+        if step.ends_epoch:
+            self.run.evaluate(X, squares(self.other))
+
+
+@pytest.mark.parametrize(
+    ("script", "where"),
+    [(MeanTeacher, "2: the loss"), (TargetNetwork, "5: the loss"), (EvaluatedAverage, "5: `eval")],
+)
+def test_weights_that_a_resume_would_lose_stop_the_run(ranks, tmp_path, script, where):
+    def train(name, stop_after=None):
+        loop = script()
+        loop.state["other"] = loop.other
+        return loop.train(tmp_path / name, stop_after), loop.other.state_dict()
+
+    for error in ranks.errors(3, lambda: script().train(tmp_path / "lost", micro_batch=5)):
+        assert f"Step {where}" in str(error)
+        assert "not in the run's `state`" in str(error)
+    train("resumed", 5)
+    assert_close(train("resumed"), train("whole"))
+
+
+class CopiedForEachStep(MeanTeacher):
+    def before(self, step):
+        self.follow(1.0)
+
+    def after(self, step): ...
+
+
+class Cast(MeanTeacher):
+    def before(self, step):
+        if step.number >= 3:
+            self.other.float()
+
+    def after(self, step): ...
+
+    def loss(self, x):
+        return ss.Mean((self.model(x) - self.other(x.to(self.other[0].weight))) ** 2)
+
+
+class Renormed(MeanTeacher):
+    def make(self):
+        table = nn.Embedding.from_pretrained(10 + X[:, :2], max_norm=1.0)
+        self.other = nn.Sequential(table)
+
+    def after(self, step):
+        self.other(torch.tensor([step.number]))
+
+    def loss(self, x):
+        return ss.Mean((self.model(x) - self.other(torch.tensor([0]))) ** 2)
+
+
+class MadeForEachEvaluation(EvaluatedAverage):
+    def after(self, step):
+        if step.number == 3:
+            self.follow(1.0)
+            self.other[0].weight.data.round_(decimals=1)
+            self.run.evaluate(X, squares(self.other))
+
+
+class ReachedButNotUsed(MeanTeacher):
+    loss = Loop.loss
+
+
+@pytest.mark.parametrize(
+    "script", [CopiedForEachStep, Cast, Renormed, MadeForEachEvaluation, ReachedButNotUsed]
+)
+def test_other_weights_outside_the_state_resume(script, tmp_path):
+    script().train(tmp_path, stop_after=5)
+    assert_close(script().train(tmp_path), script().train())
+
+
+def test_a_sharded_teacher_is_told_from_a_sharded_average(ranks, tmp_path):
+    def train(share):
+        from torch.distributed.fsdp import fully_shard
+
+        loop = MeanTeacher("fsdp")
+        fully_shard(loop.other[0]), fully_shard(loop.other)
+        loop.after = lambda _: share and (loop.other.reshard(), loop.follow(share))
+        return loop.train(tmp_path / str(share), micro_batch=5)
+
+    (expected := MeanTeacher()).after = lambda _: None
+    assert_close(ranks(2, train, 0)[0], expected.train())
+    assert all("Step 2: the loss" in str(error) for error in ranks.errors(2, train, 0.1))
+
+
 @pytest.mark.parametrize("kind", ["average", "saved average", "copy", "teacher"])
 def test_an_evaluated_model_that_a_resume_would_lose_is_named(tmp_path, kind):
     loop, other = Loop(), net()

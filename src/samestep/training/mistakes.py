@@ -13,6 +13,7 @@ from samestep.training.applied import AppliedGradients
 from samestep.training.learner import LearnerRecord
 from samestep.training.state import State
 from samestep.training.unsaved import Unsaved
+from samestep.training.unsaved_weights import UnsavedWeights
 
 
 class Mistakes:
@@ -22,6 +23,7 @@ class Mistakes:
         # With no checkpoints there is no resume, and so nothing to lose.
         watches = is_saved and UNSAVED_STATE not in accept
         self.unsaved = Unsaved(state) if watches else None
+        self.weights = UnsavedWeights(state) if watches else None
         self._parts = {
             record: [] if STEPPED_TWICE in accept else with_inner(record.schedulers)
             for record in state.learners.values()
@@ -47,6 +49,8 @@ class Mistakes:
                 )
         if self.unsaved:
             self.unsaved.check(number)
+        if self.weights:
+            self.weights.check_evaluated(number)
         for optimizer in record.optimizers:
             self._applied.forget(optimizer)
 

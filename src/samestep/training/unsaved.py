@@ -5,13 +5,11 @@ An optimizer does not know its schedulers, nor a model its averages, so the heap
 
 import gc
 import inspect
-import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
@@ -19,13 +17,12 @@ from torch.optim.swa_utils import AveragedModel
 
 from samestep.checkpoint.compat import with_inner
 from samestep.checkpoint.settings import step_needs_argument
-from samestep.data.batches import leaves_in, tensors_in
-from samestep.distributed.tensors import local
+from samestep.data.batches import leaves_in
 from samestep.engine.findings import UNSAVED_STATE, how_to_accept
-from samestep.errors import InputError, warn
-from samestep.modules.checksums import fingerprint
+from samestep.errors import InputError
 from samestep.modules.compat import plain_optimizer
 from samestep.training.state import State
+from samestep.training.unsaved_weights import is_saved
 
 # A count that no state holds by chance, and that float32 can.
 _MARK = 13_579_753
@@ -44,7 +41,6 @@ class Unsaved:
         self._schedulers: list[tuple[Any, dict[str, Any]]] = []
         self._averages = WeakKeyDictionary[AveragedModel, int | None]()
         """Each one's count when it was last seen, or None once it is known to be saved."""
-        self._evaluated = WeakKeyDictionary[nn.Module, set[float]]()
         self._rates: list[float] | None = None
         self._searches = 0
         self._search()
@@ -71,21 +67,6 @@ class Unsaved:
             if now > before and self._is_saved_for_good(average, number):
                 self._averages[average] = None
 
-    def note_evaluated(self, modules: Iterable[nn.Module], *, warns: bool) -> None:
-        """Only a warning, since such a model may be computed afresh from what is saved."""
-        for module in modules:
-            now = _values_of(module.parameters())
-            before, self._evaluated[module] = self._evaluated.get(module, now), now
-            if now != before and not _is_saved(module, self._state):
-                is_copy = now - before <= _values_of(tensors_in(self._state.dump()))
-                if warns and not is_copy:
-                    warn(
-                        f"`evaluate` uses a {type(module).__name__} whose weights change during "
-                        "the run but are not in its `state`, so a resume would lose them. Add it "
-                        "there. If the loop computes them afresh each time, pass "
-                        f'`accept=["{UNSAVED_STATE}"]`.'
-                    )
-
     def _rests(self, scheduler: Any, before: dict[str, Any], number: int) -> bool:
         """False once it is known to need no more watching."""
         now = _counts(scheduler)
@@ -106,7 +87,7 @@ class Unsaved:
     def _is_saved_for_good(self, average: AveragedModel, number: int) -> bool:
         """False if a variable of the loop holds its count for now. Raises if anything is lost."""
         title = f"Step {number}: the loop updates an {type(average).__name__}"
-        if not _is_saved(average, self._state):
+        if not is_saved(average, self._state):
             raise _refusal(
                 f"{title} that is not in the run's `state`, so a resume would lose the average. "
                 'Make it before the run, and add it: `state={..., "average": ema}`. Its first '
@@ -156,20 +137,6 @@ class Unsaved:
 
     def _read_rates(self) -> list[float]:
         return [float(g["lr"] or 0) for each in self._optimizers for g in each.param_groups]
-
-
-def _is_saved(module: nn.Module, state: State) -> bool:
-    """Whether `state` gives any of its weights, perhaps through an object of the user's."""
-    saved = set(map(_address, tensors_in(state.dump())))
-    return not saved.isdisjoint(_address(p) for p in module.parameters() if local(p).numel())
-
-
-def _values_of(tensors: Iterable[Tensor]) -> set[float]:
-    return set(filter(math.isfinite, fingerprint(tensors)))
-
-
-def _address(tensor: Tensor) -> int:
-    return local(tensor).data_ptr() if tensor.layout == torch.strided else 0
 
 
 def _refusal(message: str) -> InputError:

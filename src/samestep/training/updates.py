@@ -112,8 +112,10 @@ class Updates:
                 owners=state.owners,
                 unfrozen=self._unfrozen[name],
             )
+            weights = self._mistakes.weights
             try:
-                gradient = compute()
+                with weights.checking_loss(number, name, loss) if weights else nullcontext():
+                    gradient = compute()
             finally:
                 if outcome := engine.findings.outcome:
                     self.audits[name] = outcome
@@ -196,8 +198,8 @@ class Updates:
         limits = Limits(micro_batch, micro_tokens, is_packed, feed.layout.bitwise)
         layout = make_layout(self._comm, modules, limits, lengths)
         others = others_reached(fn, modules)
-        if self._mistakes and self._mistakes.unsaved:
-            self._mistakes.unsaved.note_evaluated(others, warns=self._comm.is_main)
+        if self._mistakes and self._mistakes.weights:
+            self._mistakes.weights.note_evaluated(others, warns=self._comm.is_main)
         precisions = {learner.precision for learner in self._state.learners.values()}
         evaluation = Evaluation(
             self._comm,
