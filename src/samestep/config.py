@@ -6,7 +6,7 @@ import math
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,21 +17,31 @@ from samestep.errors import InputError
 Config = dict[str, Any]
 
 # Scripts pass all their options, and these may change between the attempts of one experiment.
-LAYOUT_KEYS = frozenset({
+_LAYOUT_KEYS = frozenset({
     "micro_batch", "micro_batch_size", "micro_tokens", "accumulation", "accumulate_grad_batches",
     "gradient_accumulation_steps", "per_device_train_batch_size", "per_device_eval_batch_size",
     "processes", "world_size", "local_rank", "device", "devices", "workers", "num_workers",
     "prefetch_factor", "num_nodes", "accelerator", "eval_accumulation_steps",
-    "dataloader_num_workers", "directory", "output_dir", "default_root_dir", "logging_dir",
-    "resume", "resume_from", "resume_from_checkpoint", "ckpt_path",
+    "dataloader_num_workers", "num_processes",
 })  # fmt: skip
-_SECRET = re.compile(r"token|(.*_)?((hf|hub|auth|access|api)_token|(api|secret|access)_key)"
-                     r"|(.*_)?(password|secret)")  # fmt: skip
+_LAYOUT_TEXT = re.compile(r"((auto|none|[a-z]pu|cuda|mps|xla|mtia|mlu|musa)(:\d+)?|[-\d, \[\]])*")
+_LOG_KEYS = ("logging_dir", "default_root_dir")
+_FOLDER_KEYS = ("directory", "output_dir")
+_RESUME_KEYS = ("resume", "resume_from", "resume_from_checkpoint")
+_SECRET = re.compile(
+    r"token|(.*_)?((hf|hub|huggingface|wandb|github|auth|access|api|bearer|aws_session)_tokens?"
+    r"|(api|secret|access|private|wandb)_?keys?|passw(or)?d|secrets?)"
+)
+_CREDENTIALS = re.compile(
+    r"(?<=://)[^/:@\s]*:[^/\s]*@"
+    r"|(?<=[?&])([\w-]*[-_])?(token|signature|sig|credential|api_?key|password)=[^&\s]*",
+    re.IGNORECASE,
+)
 _MOST_NUMBERS = 10_000
 
 
-def flat_config(given: Any, directory: Path | None = None) -> Config | None:
-    """Nested names are joined by dots. A value that only names `directory` is left out."""
+def flat_config(given: Any) -> Config | None:
+    """Nested names are joined by dots."""
     if given is None:
         return None
     if _fields(given) is None:
@@ -42,9 +52,45 @@ def flat_config(given: Any, directory: Path | None = None) -> Config | None:
     for key, value in _flattened(given, ""):
         if key in config:
             raise InputError(f"`config` has two values for `{key}`. Rename one.")
-        if not (directory and _names(value, directory)):
-            config[key] = value
+        config[key] = value
     return config
+
+
+def without_places(
+    config: Config | None, *, roots: Iterable[Any] = (), own: Sequence[Any] = (), loads: Any = None
+) -> Config | None:
+    """Without what says where the run is.
+
+    A name alone proves nothing, since `directory` may be a dataset's, and `ckpt_path` a teacher's.
+
+    Args:
+        roots: Folders that the run writes below, perhaps among other things.
+        own: Folders that it saves its checkpoints in.
+        loads: The checkpoint, or the run, that it goes on from.
+    """
+    folders = _paths([*roots, *own])
+    saved_in = [each for each in _paths(own) if not Path.cwd().is_relative_to(each)]
+
+    def is_place(word: str, value: Any) -> bool:
+        if not (value and isinstance(value, str)):
+            is_named = word in (*_FOLDER_KEYS, *_RESUME_KEYS, "ckpt_path")
+            return is_named and not isinstance(value, list)
+        (path,) = _paths([value])
+        if word in _FOLDER_KEYS:
+            return any(each.is_relative_to(path) for each in folders)
+        if word in _RESUME_KEYS and re.fullmatch(r"[\w-]+", value):
+            return True  # How to resume, as in "latest".
+        if word in (*_RESUME_KEYS, "ckpt_path"):
+            is_own = path in (*folders, *_paths([loads])) or any(map(path.is_relative_to, saved_in))
+            return is_own or value in ("last", "latest", "best", "hpc")
+        return path in folders
+
+    return config and {k: v for k, v in config.items() if not is_place(_word(k), v)}
+
+
+def without_credentials(text: str) -> str:
+    """A URL may hold a password, or a signature that expires."""
+    return _CREDENTIALS.sub("", text) if "://" in text else text
 
 
 def config_changes(saved: Config | None, current: Config | None) -> list[str]:
@@ -64,10 +110,30 @@ def _shown(config: Config, key: str) -> str:
     return f"{config[key]!r:.120}" if key in config else "absent"
 
 
-def _names(value: Any, directory: Path) -> bool:
-    if not isinstance(value, str) or not value:
-        return False
-    return os.path.abspath(os.path.expanduser(value)) == os.path.abspath(directory)
+def _paths(values: Iterable[Any]) -> list[Path]:
+    given = (str(each) for each in values if each and isinstance(each, str | os.PathLike))
+    return [Path(os.path.abspath(os.path.expanduser(without_credentials(each)))) for each in given]
+
+
+def _word(key: Any) -> str:
+    """A key's last part, in snake case."""
+    last = str(key).rpartition(".")[2]
+    return re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", last).lower()
+
+
+def _is_left_out(word: str, value: Any) -> bool:
+    if _SECRET.fullmatch(word):
+        # `token` may be a number in the vocabulary, or a group of settings.
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        return "passw" in word or not (is_number or (word == "token" and _fields(value)))
+    if word in _LAYOUT_KEYS:
+        # As a group of settings, or with other text, the name means something else.
+        items = value if isinstance(value, list | tuple) else [value]
+        return all(
+            _LAYOUT_TEXT.fullmatch(each.lower()) if isinstance(each, str) else not _fields(each)
+            for each in items
+        )
+    return word in _LOG_KEYS
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -83,8 +149,7 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, _plain(value, path)
         return
     for name, item in fields.items():
-        word = str(name).lower().replace("-", "_")
-        if word not in LAYOUT_KEYS and not (isinstance(item, str) and _SECRET.fullmatch(word)):
+        if not _is_left_out(_word(name), item):
             yield from _flattened(item, f"{path}.{name}" if path else str(name))
 
 
@@ -98,10 +163,10 @@ def _plain(value: Any, path: str) -> Any:
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
         return repr(value)
-    if value is None or isinstance(value, int | float | str):
+    if value is None or isinstance(value, int | float):
         return value
-    if isinstance(value, os.PathLike):
-        return str(value)
+    if isinstance(value, str | os.PathLike):
+        return without_credentials(str(value))
     if _fields(value) is not None:
         return dict(_flattened(value, ""))
     if isinstance(value, Sequence | Set) and not isinstance(value, range | bytes):
@@ -112,4 +177,4 @@ def _plain(value: Any, path: str) -> Any:
             f"`{path}` in `config` is a {type(value).__name__}, which cannot be stored and "
             "compared. Leave it out, or pass what it is made from."
         )
-    return text
+    return without_credentials(text)

@@ -131,16 +131,18 @@ def test_the_branchs_script_resumes_the_branch(tmp_path, parent, resume):
         run(tmp_path / "b", batch_size=STAGED, resume_from=origin, resume=resume)
 
 
-def test_two_runs_are_never_mixed(tmp_path, parent):
-    folder = parent[0]
-    cooled(tmp_path / "b", folder / "step=4.ckpt")
-    with pytest.raises(CheckpointError, match="belongs to a branch from step 4"):
-        cooled(tmp_path / "b", folder / "step=3.ckpt")
+def test_another_runs_checkpoint_is_not_resumed_as_the_branch(tmp_path, parent):
     with pytest.raises(CheckpointError, match="belongs to a run that began at step 1"):
-        cooled(tmp_path / "c", folder / "step=4.ckpt", resume=folder / "last.ckpt")
-    for origin in (folder, folder / "step=4.ckpt"):
-        with pytest.raises(InputError, match="Give the branch a new directory"):
-            cooled(folder, origin)
+        cooled(tmp_path, parent[0] / "step=4.ckpt", resume=parent[0] / "last.ckpt")
+
+
+def test_a_link_may_follow_the_parent(tmp_path, parent):
+    (link := tmp_path / "a" / "last.ckpt").parent.mkdir()
+    link.symlink_to(parent[0] / "step=4.ckpt")
+    cooled(tmp_path / "b", link, options={"max_steps": 6})
+    link.unlink()
+    link.symlink_to(parent[0] / "step=5.ckpt")
+    assert len(cooled(tmp_path / "b", link)[1]) == 2
 
 
 def test_lightnings_own_folders(tmp_path):
@@ -165,9 +167,7 @@ def test_lightnings_own_folders(tmp_path):
     [
         ({"batch_size": {1: 12, 4: 7}}, "batch_size was 12.*differs at step 4"),
         ({"seed": 1}, "seed was .*, now 1"),
-        ({"options": {"max_steps": 2}}, "after step 4, but the run has 2"),
         ({"schedule": partial(schedules.CosineAnnealingLR, T_max=4)}, "counts from the start"),
-        ({"resume_from": "nowhere.ckpt"}, "neither is nor holds a whole checkpoint"),
     ],
 )
 def test_what_a_branch_refuses(tmp_path, parent, keywords, message):

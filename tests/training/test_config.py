@@ -93,3 +93,57 @@ def test_what_cannot_be_compared_is_refused(config, message):
 def test_ranks_must_agree(ranks):
     for error in ranks.errors(2, lambda: train(None, {"seed": torch.distributed.get_rank()})):
         assert "the config's `seed`" in str(error)
+
+
+EXPERIMENTS = {
+    "a dataset's folder": lambda name: {"data": {"directory": f"data/{name}"}},
+    "a source's folder": lambda name: {"sources": [{"directory": f"data/{name}"}]},
+    "what an earlier stage wrote": lambda name: {"output_dir": f"tokenized/{name}"},
+    "pretrained weights": lambda name: {"ckpt_path": name},
+    "a teacher's": lambda name: {"teacher": {"resume": f"{name}.pt"}},
+    "what a dataset is about": lambda name: {"device": f"phone-{name}"},
+    "stages of cleaning": lambda name: {"processes": ["lower", name]},
+    "a group under a layout's name": lambda name: {"accelerator": {"precision": name}},
+    "a token by number": lambda name: {"token": ord(name)},
+}
+
+
+@pytest.mark.parametrize("directory", ["run", "."])
+@pytest.mark.parametrize("case", EXPERIMENTS)
+def test_a_name_alone_hides_no_change(tmp_path, monkeypatch, case, directory):
+    monkeypatch.chdir(tmp_path)
+    train(directory, EXPERIMENTS[case]("a"))
+    with pytest.raises(CheckpointError, match="another experiment: the config's"):
+        train(directory, EXPERIMENTS[case]("b"), steps=3)
+
+
+def test_a_moved_run_resumes_on_another_machine(tmp_path):
+    old, new = tmp_path / "old" / "run", tmp_path / "new" / "run"
+    first = {
+        "directory": old, "output_dir": old.parent, "ckpt_path": None, "resume": False,
+        "resume_from": "", "device": torch.device("cpu"), "devices": 1, "hf_token": None,
+        "accelerator": {"num_processes": 1}, "logging_dir": "logs/monday", "micro_batch": None,
+    }  # fmt: skip
+    train(old, first)
+    old.parent.rename(new.parent)
+    second = {
+        "directory": new, "output_dir": new.parent, "ckpt_path": new / "checkpoints" / "last",
+        "resume": "must", "resume_from": new, "device": "cuda:1", "devices": "0, 1",
+        "hf_token": "x", "accelerator": {"num_processes": 2}, "logging_dir": "logs/friday",
+        "micro_batch": "auto",
+    }  # fmt: skip
+    assert train(new, second, steps=3) == [3]
+
+
+def test_no_secret_is_stored_however_it_is_spelled(tmp_path):
+    def options(secret):
+        return {
+            "wandb.api_key": secret, "openaiApiKey": secret, "api_keys": [secret], "token": secret,
+            "db": {"password": int(secret)}, "secrets": {"store": secret}, "wandb_key": secret,
+            "ckpt_path": f"https://me:{secret}@host/a.pt?v=2&X-Amz-Signature={secret}",
+        }  # fmt: skip
+
+    train(tmp_path, options("31415926535"))
+    assert stored(tmp_path) == {"ckpt_path": "https://host/a.pt?v=2&"}
+    assert not any(b"31415926535" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+    assert train(tmp_path, options("27182818284"), steps=3) == [3]

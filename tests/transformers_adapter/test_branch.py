@@ -9,7 +9,7 @@ import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from samestep import SamestepWarning
-from samestep.errors import CheckpointError, InputError
+from samestep.errors import CheckpointError
 from samestep.transformers import SameStepTrainer
 from tests.reference import assert_close, sentences
 from tests.transformers_adapter.support import (
@@ -119,15 +119,9 @@ def test_the_branchs_script_resumes_the_branch(tmp_path, parent, resume):
         run(tmp_path / "b", {"max_steps": 8}, resume_from=tmp_path / "a", batch_size={1: 12, 5: 7})
 
 
-def test_two_runs_are_never_mixed(tmp_path, parent):
-    cooled(tmp_path / "b", parent / "checkpoint-4")
-    with pytest.raises(CheckpointError, match="belongs to a branch from step 4"):
-        cooled(tmp_path / "b", parent / "checkpoint-3")
+def test_another_runs_checkpoint_is_not_resumed_as_the_branch(tmp_path, parent):
     with pytest.raises(CheckpointError, match="belongs to a run that began at step 1"):
-        cooled(tmp_path / "c", parent / "checkpoint-4", resume=str(parent / "checkpoint-2"))
-    for origin in (parent, parent / "checkpoint-4"):
-        with pytest.raises(InputError, match="Give the branch a new directory"):
-            cooled(parent, origin)
+        cooled(tmp_path, parent / "checkpoint-4", resume=str(parent / "checkpoint-2"))
 
 
 @pytest.mark.parametrize(
@@ -136,8 +130,6 @@ def test_two_runs_are_never_mixed(tmp_path, parent):
         ({}, {"batch_size": {1: 12, 4: 7}}, "batch_size was 12.*differs at step 4"),
         ({"seed": 1}, {}, "seed was 42, now 1"),
         ({"optim": "sgd"}, {}, "the optimizer was 'AdamW', now 'SGD'"),
-        ({"max_steps": 2}, {}, "after step 4, but the run has 2"),
-        ({}, {"resume_from": "nowhere"}, "neither is nor holds a whole checkpoint"),
     ],
 )
 def test_what_a_branch_refuses(tmp_path, parent, args, keywords, message):

@@ -1,9 +1,11 @@
 """A branch keeps a checkpoint's optimizer state, and takes the script's rates and schedule."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,12 +13,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LinearLR, OneCycleLR, ReduceLROnPlateau
 
+from samestep.arguments import differences
 from samestep.checkpoint.compat import with_inner
-from samestep.checkpoint.settings import MACHINE_SETTINGS, Settings, optimizer_settings
+from samestep.checkpoint.settings import (
+    MACHINE_SETTINGS,
+    Settings,
+    optimizer_settings,
+    scheduler_settings,
+)
 from samestep.errors import CheckpointError
 
 # What schedulers write, so that the checkpoint holds the old schedule's values.
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
+# OneCycleLR and CyclicLR keep their arguments in the groups.
+_SHAPES_A_SCHEDULE = re.compile(r"groups\[\d+\]\.((initial_|min_|max_)?lr|(base|max)_momentum)")
 _LENGTHS = ("T_max", "total_iters", "total_steps")
 _MOST_STEPS_TRIED = 100_000
 
@@ -27,16 +37,25 @@ class ScriptRates:
     def __init__(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
         self._optimizers, self._schedulers = list(optimizers), list(schedulers)
         self._settings = list(map(optimizer_settings, optimizers))
+        self._schedule = list(map(scheduler_settings, schedulers))
         self._groups = [[_copied(group) for group in each.param_groups] for each in optimizers]
         self._states = [copy.deepcopy(each.state_dict()) for each in schedulers]
 
-    def changes_a_rate(self, began: Sequence[Settings]) -> bool:
-        """`began` has the `optimizer_settings` that the checkpoint's run began with."""
-        return any(
-            _is_changed(old, new, index, "lr")
-            for old, new, groups in zip(began, self._settings, self._groups, strict=True)
-            for index in range(len(groups))
+    def has_new_schedule(
+        self, optimizers: Sequence[Settings], schedulers: Sequence[Settings]
+    ) -> bool:
+        """Against the settings that the checkpoint's run made them with.
+
+        A new schedule is replayed, and none of the old one's state may be loaded. The values of
+        a scheduler's functions are no settings; see `function_values`.
+        """
+        has_new_rate = any(
+            _SHAPES_A_SCHEDULE.fullmatch(name) and (name, value) not in old.items()
+            for old, new in zip(optimizers, self._settings, strict=True)
+            for name, value in new.items()
         )
+        pairs = zip_longest(schedulers, self._schedule)
+        return has_new_rate or any(not (a and b) or differences(a, b, "") for a, b in pairs)
 
     def apply(
         self, began: Sequence[Settings], taken: Sequence[int] | None, left: Sequence[int]

@@ -6,7 +6,7 @@ from typing import Any
 from samestep.data.feed import Feed
 from samestep.distributed.communicator import Communicator
 from samestep.engine.step_gradient import StepGradient
-from samestep.integrations.lineage import Lineage
+from samestep.lineage import Lineage
 from samestep.record.facts import Trained
 from samestep.record.files import ATTEMPTS
 from samestep.record.recorder import Recorder

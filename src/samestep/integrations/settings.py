@@ -4,7 +4,6 @@ Loading a checkpoint overwrites those settings, or applies them to half a run. A
 script's instead.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -14,7 +13,6 @@ from samestep.checkpoint.branching import ScriptRates, can_be_replayed
 from samestep.checkpoint.settings import function_values, optimizer_settings, scheduler_settings
 from samestep.errors import CheckpointError, raised_on_all_ranks
 
-_OF_THE_SCHEDULE = re.compile(r"(the )?scheduler.*|optimizer .*(lr|_momentum)")
 _ON_A_PLATEAU = ("ReduceLROnPlateau", "GreedyLR")
 _trained: WeakSet[Any] = WeakSet()
 """Optimizers that no longer show what they were made with."""
@@ -74,19 +72,18 @@ class Settings:
                     "the weights and start a new run."
                 )
             )
-        own = {n: value for n, value in self._initial.items() if _OF_THE_SCHEDULE.fullmatch(n)}
-        is_new = not saved or any(old.get(name, value) != value for name, value in own.items())
-        if saved and not is_new:
-            is_new = bool(differences(saved["functions"], self._functions(saved["updates"]), ""))
         assert self._rates is not None
-        starts = (f"optimizer {nth + 1}: " for nth in range(len(self._optimizers)))
-        began = [
-            {name.removeprefix(start): v for name, v in old.items() if name.startswith(start)}
-            for start in starts
-        ]
+        began = [_of(old, f"optimizer {nth + 1}: ") for nth in range(len(self._optimizers))]
+        updates = saved["updates"] if saved else []
+        schedulers = [_of(old, f"scheduler {nth + 1}: ") for nth in range(len(updates))]
+        is_new = (
+            not saved
+            or self._rates.has_new_schedule(began, schedulers)
+            or bool(differences(saved["functions"], self._functions(updates), ""))
+        )
         counts = [
             None if old.get(f"scheduler {nth}: type") in _ON_A_PLATEAU else count
-            for nth, count in enumerate(saved["updates"] if saved else (), 1)
+            for nth, count in enumerate(updates, 1)
         ]
         return Branch(is_new, counts, self._schedulers, self._rates, began)
 
@@ -136,6 +133,10 @@ class Branch(NamedTuple):
             )
         except CheckpointError as error:
             raise raised_on_all_ranks(error) from None
+
+
+def _of(settings: Mapping[str, Any], start: str) -> dict[str, Any]:
+    return {name.removeprefix(start): v for name, v in settings.items() if name.startswith(start)}
 
 
 def _to_replay(scheduler: Any, taken: int | None) -> int:

@@ -1,7 +1,6 @@
 """`resume_from=`: which of Lightning's checkpoints a fit loads, and what a branch leaves of it."""
 
 import math
-import os
 import pickletools
 import zipfile
 from collections.abc import Callable, Iterable, MutableMapping
@@ -11,9 +10,9 @@ from typing import Any
 
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
-from samestep.integrations.lineage import Lineage
 from samestep.lightning.clock import Clock
 from samestep.lightning.folders import log_folders, savers
+from samestep.lineage import Lineage
 
 
 def refuse_parents_logs(trainer: Any, lineage: Lineage, comm: Communicator) -> None:
@@ -35,6 +34,7 @@ def restore(
     if asked is not None or not trainer.global_step:  # Or it is a second `fit`, which goes on.
         own = [each.dirpath for each in savers(trainer) if each.dirpath]
         lineage.refuse_parents(own, _homes)
+        lineage.leave_out(own=own)
         files = (file for folder in own for file in Path(folder).glob("*.ckpt"))
         asked = lineage.choose(comm, asked, lambda: _newest(files), _latest)
     stock(asked, *more, **named)
@@ -92,12 +92,10 @@ def length_of(trainer: Any) -> float:
     return math.inf if steps < 0 else steps
 
 
-def _homes(given: str) -> list[str]:
+def _homes(given: Path) -> list[Path]:
     """A checkpoint's folder, and the log directory that Lightning made that folder in."""
-    if os.path.isdir(given):
-        return [os.path.dirname(given.rstrip("/"))] if Path(given).name == "checkpoints" else []
-    folder = os.path.dirname(given)
-    return [folder, os.path.dirname(folder)] if Path(folder).name == "checkpoints" else [folder]
+    folder = given if given.is_dir() else given.parent
+    return [folder, folder.parent] if folder.name == "checkpoints" else [folder]
 
 
 def _latest(given: str) -> str | None:

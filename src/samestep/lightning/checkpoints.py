@@ -7,7 +7,6 @@ from samestep.data.batches import to_device
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, raised_on_all_ranks
 from samestep.integrations.frozen import Frozen
-from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.recording import has_record
 from samestep.integrations.settings import Settings
@@ -19,6 +18,7 @@ from samestep.lightning.logs import Tally
 from samestep.lightning.scopes import Scopes
 from samestep.lightning.steps import LightningStepInput, StepLoader
 from samestep.lightning.training import Training
+from samestep.lineage import Lineage, require_steps_left
 from samestep.record.facts import Trained
 
 _MIDWAY = (

@@ -18,7 +18,6 @@ from samestep.data.ramp import Ramp
 from samestep.distributed.signals import stop_requests
 from samestep.errors import InputError, raised_on_all_ranks, warn
 from samestep.integrations.counts import Count, require_count
-from samestep.integrations.lineage import Lineage
 from samestep.integrations.plans import require_no_gap
 from samestep.integrations.recording import Recording
 from samestep.integrations.steps import adapter_settings
@@ -41,6 +40,7 @@ from samestep.lightning.signals import Signals, end
 from samestep.lightning.steps import LightningStepInput, StepLoader
 from samestep.lightning.supplied import supply_steps
 from samestep.lightning.validation import Evaluations
+from samestep.lineage import Lineage
 from samestep.losses.terms import Loss, require_loss
 from samestep.rng.generators import preserved
 
@@ -208,7 +208,7 @@ class SameStep(Ranks):
             self._early_stops.watch(trainer, self._undo)
             compat.wrap_before_transfer(self.lightning_module, self._keyed, self._undo)
             compat.wrap(trainer.fit_loop, "run", self._run_fit, self._undo)
-            self._lineage.leave_out(trainer.default_root_dir)
+            self._lineage.leave_out(roots=[trainer.default_root_dir])
             if self._lineage.is_branch:
                 branching.refuse_parents_logs(trainer, self._lineage, self._comm)
             restore = partial(branching.restore, trainer, self._lineage, self._comm)

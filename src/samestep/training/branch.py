@@ -1,10 +1,8 @@
 """Loads another run's state under the script's own rates, schedules and frozen layers."""
 
 from collections.abc import Iterable, Mapping
-from itertools import zip_longest
 from typing import Any
 
-from samestep import arguments
 from samestep.checkpoint.branching import ScriptRates, can_be_replayed
 from samestep.checkpoint.module_flags import modes, trained
 from samestep.checkpoint.settings import step_needs_argument
@@ -96,14 +94,10 @@ class Branch:
         return self._began[name].get("optimizers") or [{}]
 
     def _has_new_settings(self, name: str, rates: ScriptRates) -> bool:
-        if self._has_lost_scheduler or rates.changes_a_rate(self._optimizers_began(name)):
-            return True
-        for each in self._scheduling(name):
-            olds = self._began.get(each, {}).get("schedulers", [])
-            pairs = zip_longest(olds, self._own[each]["schedulers"])
-            if any(not (old and new) or arguments.differences(old, new, "") for old, new in pairs):
-                return True
-        return False
+        began = (self._began.get(each, {}) for each in self._scheduling(name))
+        schedulers = [settings for each in began for settings in each.get("schedulers", [])]
+        is_new = rates.has_new_schedule(self._optimizers_began(name), schedulers)
+        return is_new or self._has_lost_scheduler
 
     def _steps_taken(self, name: str) -> list[int]:
         """By each scheduler."""

@@ -10,19 +10,19 @@ import torch
 
 from samestep.checkpoint import files, lock, pending, ranking
 from samestep.checkpoint.best import Score
+from samestep.checkpoint.finding import find_checkpoint
 from samestep.checkpoint.mending import Mender
 from samestep.checkpoint.saver import Saver
 from samestep.checkpoint.sharing import Borrowed
-from samestep.checkpoint.store import CheckpointStore, numbered
-from samestep.config import Config
+from samestep.checkpoint.store import Checkpoint, CheckpointStore, numbered
 from samestep.data.feed import Feed
 from samestep.data.plan import membership
 from samestep.devices import accelerator
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
+from samestep.lineage import Lineage, require_steps_left
 from samestep.training.beginning import Beginning
 from samestep.training.entries import kinds_of
-from samestep.training.origin import Origin, run_of
 from samestep.training.resume import Resume, samples_digest
 from samestep.training.state import State
 from samestep.training.step import StepRecord
@@ -46,8 +46,7 @@ class RunDirectory:
         state: State,
         bits: dict[str, Any],
         keep: int | None,
-        config: Config | None,
-        resume_from: Path | None,
+        lineage: Lineage,
     ) -> None:
         self.path = path
         self._comm = comm
@@ -56,9 +55,9 @@ class RunDirectory:
         self._state = state
         self._bits = bits
         self._keep = keep
-        self._config = config
-        self._origin = Origin(resume_from, path) if resume_from else None
-        self._branched_from: dict[str, Any] | None = None
+        self._lineage = lineage
+        lineage.refuse_parents([path], _homes)
+        lineage.leave_out(own=[path])
         self._store = CheckpointStore(path, comm)
 
     @contextmanager
@@ -122,40 +121,37 @@ class RunDirectory:
 
     def resume(self) -> Position:
         """Load the newest whole checkpoint, or else the one to branch from. On every rank."""
-        comm, origin = self._comm, self._origin
-        checkpoint = self._store.newest(Mender(self._store, self._state.dump, comm))
-        if checkpoint is None and origin is None:
+        comm, lineage = self._comm, self._lineage
+        own = self._store.newest(Mender(self._store, self._state.dump, comm))
+        lineage.choose(comm, None, lambda: str(own.folder) if own else None, _latest)
+        if not (checkpoint := own or self._parent()):
             return Position(0, False)
-        resume = Resume(
-            self._feed,
-            self._state,
-            self._beginning,
-            self._bits,
-            self._config,
-            self._home,
-            is_main=comm.rank == 0,
-        )
-        if checkpoint is None:
-            assert origin is not None
-            checkpoint, self._branched_from = comm.from_main("finding `resume_from`", origin.find)
-            resume.branch(checkpoint)
-            self.saver.follow(checkpoint)
-            return Position(checkpoint.manifest["step"], False, True, run_of(checkpoint))
         step = checkpoint.manifest["step"]
-        self._branched_from = checkpoint.manifest.get("branched_from")
-        if origin:
-            comm.from_main(
-                "checking `resume_from`", lambda: origin.require_same(self._branched_from)
-            )
-        is_finished = checkpoint.manifest.get("finished", False) or step == self._plan.steps
-        resume.go_on(checkpoint, is_finished=is_finished)
+        lineage.load(checkpoint.manifest, step)
+        resume = Resume(
+            self._feed, self._state, self._beginning, self._bits, self._home, comm.rank == 0
+        )
+        if own:
+            start = Position(step, own.manifest.get("finished", False) or step == self._plan.steps)
+            resume.go_on(own, is_finished=start.is_finished)
+        else:
+            start = Position(step, False, True, next(iter(_homes(checkpoint.folder)), None))
+            require_steps_left(step, self._plan.steps)
+            resume.branch(checkpoint)
         self.saver.follow(checkpoint)
-        return Position(step, is_finished)
+        return start
+
+    def _parent(self) -> Checkpoint | None:
+        if not self._lineage.parent:
+            return None
+        folder = Path(self._lineage.parent)
+        manifest = self._comm.from_main("`resume_from`", lambda: files.read_manifest(folder))
+        return Checkpoint(folder, manifest)
 
     @property
     def first_position(self) -> int:
         """The step that the run began after."""
-        return int(self._branched_from["step"]) if self._branched_from else 0
+        return int(origin["step"]) if (origin := self._lineage.origin) else 0
 
     def leave(self) -> None:
         self._beginning.leave()
@@ -249,9 +245,8 @@ class RunDirectory:
             "steps": self._plan.steps,
             "last": samples_digest(self._plan, step),
         }
-        optional = {"config": self._config, "branched_from": self._branched_from}
         return {
-            **{name: value for name, value in optional.items() if value is not None},
+            **self._lineage.dump(),
             **self._feed.history.dump(plan),
             **self._feed.position(step),
             "processes": self._comm.size,
@@ -261,3 +256,12 @@ class RunDirectory:
                 for name, entry in self._state.entries.items()
             },
         }
+
+
+def _latest(given: str) -> str:
+    return str(find_checkpoint(Path(given).resolve()).folder)
+
+
+def _homes(checkpoint: Path) -> list[Path]:
+    """The run's directory, unless the checkpoint was copied out of it."""
+    return [checkpoint.parent.parent] if checkpoint.parent.name == "checkpoints" else []

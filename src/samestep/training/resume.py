@@ -12,7 +12,6 @@ from samestep.checkpoint.store import Checkpoint
 from samestep.checkpoint.structure import tied_differences
 from samestep.checkpoint.tree import copied
 from samestep.checkpoint.weights import bullet_list
-from samestep.config import Config, config_changes
 from samestep.data.changes import plan_changes
 from samestep.data.feed import Feed
 from samestep.data.plan import PlanSpec, StepSamples, digest
@@ -37,7 +36,6 @@ class Resume:
     state: State
     beginning: Beginning
     bits: dict[str, Any]
-    config: Config | None
     home: torch.device
     is_main: bool
 
@@ -48,11 +46,10 @@ class Resume:
             {name: each["kind"] for name, each in facts.items()},
             kinds_of(self.state.entries),
         )
-        found = config_changes(manifest.get("config"), self.config)
         if old != new:
-            _refuse(checkpoint, [*found, f"`state` held {old}, now {new}"])
+            _refuse(checkpoint, [f"`state` held {old}, now {new}"])
         saved = self._load(checkpoint)
-        found += self._plan_differences(manifest)
+        found = self._plan_differences(manifest)
         for name, entry in self.state.entries.items():
             lines = entry.differences(facts[name], saved[name])
             lines += entry.scheduler_differences(facts[name])
@@ -73,8 +70,6 @@ class Resume:
         """From another run's checkpoint, with the script's rates, schedule and config."""
         manifest, facts, plan = checkpoint.manifest, checkpoint.manifest["state"], self.feed.plan
         found = self._plan_differences(manifest) + entry_differences(self.state, facts)
-        if manifest["step"] == plan.steps:
-            found.append(f"it is at step {plan.steps}, where the plan ends, so no step is left")
         if not found:
             branch = Branch(self.state, self.beginning.facts, facts)
             saved = self._load(checkpoint)

@@ -8,7 +8,6 @@ from types import MappingProxyType, TracebackType
 from typing import Any, Literal, Self
 
 from samestep.arguments import Limit, optional_seconds, optional_whole_number, whole_number
-from samestep.config import flat_config
 from samestep.data.history import History, checked_noise
 from samestep.data.plan import Plan, digest, membership, spec_of
 from samestep.data.prefetch import Workers
@@ -18,6 +17,7 @@ from samestep.data.streams.stream import is_stream
 from samestep.distributed.communicator import current_communicator
 from samestep.engine.layout import Limits, make_feed
 from samestep.errors import InputError
+from samestep.lineage import Lineage
 from samestep.losses.terms import Loss
 from samestep.losses.totals import Result
 from samestep.modules.mesh import data_parallel
@@ -117,10 +117,11 @@ class Run:
                 self._feed, replicas, self._state, audits=bool(audit), accept=accept
             )
             path = _checked_path("directory", directory)
-            self._config = flat_config(config, path)
+            lineage = Lineage(config, _checked_path("resume_from", resume_from))
             self._directory = self._make_directory(
-                path, optional_whole_number("keep", keep), _checked_path("resume_from", resume_from)
+                path, optional_whole_number("keep", keep), lineage
             )
+            self._config = lineage.config
             outputs = Outputs(path, loggers, self._config, progress)
             recording = (
                 Recording(path, comm, self._feed, self._state, self._config) if path else None
@@ -206,18 +207,16 @@ class Run:
         self._loop.close(kind, error, traceback)
 
     def _make_directory(
-        self, path: Path | None, keep: int | None, resume_from: Path | None
+        self, path: Path | None, keep: int | None, lineage: Lineage
     ) -> RunDirectory | None:
         if path is None:
-            if resume_from is not None:
+            if lineage.is_branch:
                 raise InputError("`resume_from` begins a new run, which needs a `directory` too.")
             if keep is not None:
                 raise InputError("`keep` counts checkpoints, but there is no `directory` for them.")
             return None
         bits = what_bits_depend_on(self._plan, self._state, self._feed.layout)
-        return RunDirectory(
-            path, self._comm, self._feed, self._state, bits, keep, self._config, resume_from
-        )
+        return RunDirectory(path, self._comm, self._feed, self._state, bits, keep, lineage)
 
     def _require_agreement(self, audit: bool) -> None:
         plan, layout = self._plan, self._feed.layout

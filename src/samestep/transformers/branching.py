@@ -9,8 +9,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from samestep.distributed.communicator import Communicator
 from samestep.errors import warn
-from samestep.integrations.lineage import Lineage
 from samestep.integrations.recording import has_record
+from samestep.lineage import Lineage
 
 _NAME = re.compile(r"checkpoint-(\d+)")
 
@@ -38,9 +38,9 @@ def _has_only_a_record(folder: str) -> bool:
     return has_record(folder) and len(os.listdir(folder)) == 1
 
 
-def _homes(given: str) -> list[str]:
-    is_checkpoint = _is_whole(Path(given)) and not _latest_in(given)
-    return [str(run_of(given))] if is_checkpoint or _NAME.fullmatch(Path(given).name) else []
+def _homes(given: Path) -> list[Path]:
+    is_checkpoint = _is_whole(given) and not _latest_in(given)
+    return [given.parent] if is_checkpoint or _NAME.fullmatch(given.name) else []
 
 
 def _latest(given: str) -> str | None:

@@ -16,9 +16,9 @@ from samestep.data.plan import StepSamples, membership
 from samestep.distributed.signals import stop
 from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.integrations.frozen import Frozen
-from samestep.integrations.lineage import Lineage, require_steps_left
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
+from samestep.lineage import Lineage, require_steps_left
 from samestep.record.facts import Trained
 from samestep.transformers import compat
 from samestep.transformers.branching import run_of

@@ -25,10 +25,10 @@ from samestep.engine.findings import COUPLED, PADDING, WRONG_COUNT
 from samestep.engine.layout import Limits
 from samestep.errors import InputError
 from samestep.integrations.counts import Count, require_count
-from samestep.integrations.lineage import Lineage
 from samestep.integrations.plans import source_sizes
 from samestep.integrations.recording import Recording
 from samestep.integrations.steps import adapter_settings
+from samestep.lineage import Lineage
 from samestep.losses.terms import Joint, Loss, require_loss
 from samestep.transformers import (
     compat,
@@ -154,7 +154,7 @@ class SameStepTrainer(StepHooks, CheckpointHooks):
         self._training_step: Callable[..., Any] | None = None
         self._give_up = None
         super().__init__(*trainer_arguments, **trainer_keywords)
-        self._lineage.leave_out(str(self.args.output_dir))
+        self._lineage.leave_out(own=[self.args.output_dir])
         if packed:
             packing.prepare(self)
         self._gathering = Gathering(self, self._files_of_sums)

@@ -1,0 +1,263 @@
+"""`resume_from=` and `config=` mean the same in `Run`, Lightning and Trainer."""
+
+import json
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.optim import lr_scheduler as lr
+
+import samestep as ss
+from samestep.errors import CheckpointError, InputError
+from samestep.transformers import SameStepTrainer
+from tests.lightning_adapter.fitting import make_trainer
+from tests.reference import assert_close
+from tests.transformers_adapter.support import arguments, quiet
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Checkpoint directory", "ignore:The dirpath has", "ignore:The OneCycleLR is made"
+)
+
+DATA = torch.randn(40, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+SIZE, AT, STEPS = 5, 3, 6
+
+
+class Net(torch.nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.layer = torch.nn.Linear(3, 3).double()
+
+    def forward(self, rows):
+        return {"loss": ((self.layer(rows) - rows) ** 2).mean()}
+
+
+def made(net, rate=0.1, schedule=lambda optimizer: lr.ExponentialLR(optimizer, 0.9)):
+    optimizer = torch.optim.SGD(net.parameters(), rate, momentum=0.5)
+    return optimizer, schedule(optimizer)
+
+
+def with_run(net, folder, steps, made, **options):
+    learner = ss.Learner(net, made[0], scheduler=made[1])
+    plan = ss.Plan(len(DATA), batch_size=SIZE, steps=steps, shuffle=False)
+    options |= {"directory": folder, "micro_batch": 3, "progress": False}
+    with ss.Run(plan, DATA, state={"net": learner}, **options) as run:
+        for step in run:
+            step.update(learner, lambda rows: ss.Mean.from_mean(net(rows)["loss"], len(rows)))
+            step.save()
+
+
+def with_lightning(net, folder, steps, made, resumes=None, **options):
+    class Module(L.LightningModule):
+        def training_step(self, rows):
+            return self.net(rows)["loss"]
+
+        def configure_optimizers(self):
+            return [made[0]], [{"scheduler": made[1], "interval": "step"}]
+
+    module, saver = (
+        Module(),
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+    )
+    module.net = net
+    strategy = {"batch_size": SIZE, "count": len} | options
+    trainer = make_trainer(strategy, max_steps=steps, logger=False, callbacks=[saver])
+    trainer.fit(module, torch.utils.data.DataLoader(DATA, 3), ckpt_path=resumes)
+
+
+def with_trainer(net, folder, steps, made, resumes=None, **options):
+    args = arguments(folder, max_steps=steps, save_strategy="steps", save_steps=1)
+    options |= {"batch_size": SIZE, "shuffle": False, "count": lambda batch: len(batch["rows"])}
+    data = [{"rows": row} for row in DATA]
+    trainer = SameStepTrainer(net, args, train_dataset=data, optimizers=made, **options)
+    quiet(trainer).train(resumes and str(resumes))
+
+
+class FrontEnd(NamedTuple):
+    fit: Callable
+    name: str
+    stored: Callable
+
+    def __call__(self, folder, steps=STEPS, script=None, seed=0, **options):
+        net = Net(seed)
+        self.fit(net, folder, steps, made(net, **script or {}), **options)
+        return net.state_dict()
+
+    def point(self, folder, step=AT):
+        return Path(folder, self.name.format(step))
+
+    def resuming(self, folder, step):
+        """`Run` resumes by itself."""
+        return {} if self.fit is with_run else {"resumes": self.point(folder, step)}
+
+
+def read(name, checkpoint):
+    return json.loads((checkpoint / name).read_text())
+
+
+FRONT_ENDS = {
+    "run": FrontEnd(with_run, "checkpoints/step-{:08d}", partial(read, "manifest.json")),
+    "lightning": FrontEnd(with_lightning, "step={}.ckpt", lambda p: torch.load(p)["samestep"]),
+    "trainer": FrontEnd(with_trainer, "checkpoint-{}", partial(read, "samestep_plan.json")),
+}
+
+
+@pytest.fixture(params=FRONT_ENDS)
+def train(request, tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return FRONT_ENDS[request.param]
+
+
+def reference(parent=None, branch=None):
+    """A plain loop, with the settings that each script alone would have at each step."""
+    net = Net()
+    optimizer = made(net)[0]
+    scripts = [made(Net(), **script or {}) for script in (parent, branch)]
+    for done, rows in enumerate(DATA.split(SIZE)[:STEPS]):
+        group = scripts[done >= AT][0].param_groups[0]
+        optimizer.param_groups[0].update(lr=group["lr"], momentum=group["momentum"])
+        optimizer.zero_grad()
+        net(rows)["loss"].backward()
+        optimizer.step()
+        for parts in scripts:
+            for part in parts:
+                part.step()
+    return net.state_dict()
+
+
+def one_cycle(**options):
+    return {"schedule": lambda o: lr.OneCycleLR(o, 0.1, total_steps=STEPS + 1, **options)}
+
+
+def by_function(function):
+    return {"schedule": lambda optimizer: lr.LambdaLR(optimizer, function)}
+
+
+SLOWER = {"rate": 0.03}
+SCRIPTS = {
+    "unchanged": (one_cycle(), one_cycle()),
+    "another rate": ({}, SLOWER),
+    "another argument": ({}, {"schedule": lambda o: lr.ExponentialLR(o, 0.5)}),
+    "another kind": ({}, by_function(lambda n: min(1, (STEPS - n) / 4))),
+    "another function": (by_function(lambda n: 1.0), by_function(lambda n: 0.5)),
+    "another last rate": (one_cycle(), one_cycle(final_div_factor=0.1)),
+    "another momentum": (one_cycle(), one_cycle(base_momentum=0.2)),
+}
+
+
+@pytest.mark.parametrize("case", SCRIPTS)
+def test_a_branch_follows_the_scripts_schedule(train, case):
+    parent, branch = SCRIPTS[case]
+    train("a", AT, parent)
+    assert_close(train("b", script=branch, resume_from="a"), reference(parent, branch))
+
+
+def copied(source, target):
+    return shutil.copytree(source, target) if source.is_dir() else shutil.copy(source, target)
+
+
+def parent_goes_on(train):
+    train("a", AT + 2, **train.resuming("a", AT))
+    return "a"
+
+
+def parent_is_gone(train):
+    shutil.rmtree("a")
+    return "a"
+
+
+def parent_is_moved(train):
+    return Path("a").rename("elsewhere")
+
+
+def checkpoint_is_copied(train):
+    Path("copies").mkdir()
+    return copied(train.point("a"), Path("copies", "kept.ckpt"))
+
+
+def project_is_moved(train):
+    parent_goes_on(train)
+    Path.cwd().rename(Path.cwd().with_name("moved"))
+    return "a"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [parent_goes_on, parent_is_gone, parent_is_moved, checkpoint_is_copied, project_is_moved],
+)
+def test_the_branchs_script_resumes_the_branch(train, change):
+    def branch(steps, origin):
+        return train("b", steps, SLOWER, resume_from=origin, config={"resume_from": origin})
+
+    train("a", AT)
+    branch(AT + 1, "a")
+    origin = train.stored(train.point("b", AT + 1))["branched_from"]
+    assert origin == {
+        "path": str(Path("a").resolve()), "relative_path": "a", "step": AT,
+        "checksum": origin["checksum"],
+    }  # fmt: skip
+    assert_close(branch(STEPS, change(train)), reference({}, SLOWER))
+    assert train.stored(train.point("b", STEPS))["branched_from"] == origin
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_two_runs_are_never_mixed(train):
+    train("a", AT)
+    train("twin", AT, seed=1)
+    Path("link").symlink_to("a")
+    train("b", AT + 1, resume_from="link")
+    Path("link").unlink()
+    Path("link").symlink_to("twin")
+    before = files()
+    for other in (train.point("a", AT - 1), "twin", "link"):
+        with pytest.raises(CheckpointError, match=f"belongs to a branch from step {AT} of"):
+            train("b", resume_from=other)
+    with pytest.raises(CheckpointError, match="belongs to a run that began at step 1"):
+        train("twin", resume_from="a")
+    for folder, origin in (("a", "a"), ("a", train.point("a")), ("a/inside", "a")):
+        with pytest.raises(InputError, match="Give the branch a new directory"):
+            train(folder, resume_from=origin)
+    assert files() == before
+
+
+def test_a_branch_needs_a_checkpoint_and_steps(train):
+    train("a", AT)
+    with pytest.raises(CheckpointError, match="no checkpoint"):
+        train("b", resume_from="typo")
+    for steps in (AT - 1, AT):
+        with pytest.raises(CheckpointError, match=f"after step {AT}, but the run has {steps}, so"):
+            train("b", steps, resume_from="a")
+    assert_close(train("b", resume_from="a"), reference())
+
+
+def test_a_config_keeps_its_datas_folder_and_not_its_own(train):
+    def config(folder, data, checkpoint):
+        return {"directory": folder, "ckpt_path": checkpoint, "data": {"directory": data}}
+
+    train("a", AT, config=config("a", "data/one", None))
+    Path("a").rename("b")
+    point, resuming = train.point("b"), train.resuming("b", AT)
+    with pytest.raises(CheckpointError, match=r"`data.directory` was 'data/one', now 'data/two'"):
+        train("b", config=config("b", "data/two", point), **resuming)
+    assert_close(train("b", config=config("b", "data/one", point), **resuming), reference())
+
+
+def test_a_refusal_ends_every_rank(train, ranks):
+    a, b, twin = (Path(name).absolute() for name in ("a", "b", "twin"))
+    train(a, AT)
+    train(twin, AT, seed=1)
+    train(b, AT + 1, resume_from=a)
+    for error in ranks.errors(2, train, b, resume_from=twin):
+        assert "belongs to a branch" in str(error)
+    for found in ranks(2, train, b, resume_from=a.rename("moved").absolute()):
+        assert_close(found, reference())
