@@ -1,5 +1,6 @@
 """`resume_from=` and `config=` mean the same in `Run`, Lightning and Trainer."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 DATA = torch.randn(40, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-SIZE, AT, STEPS = 5, 3, 6
+SIZE, AT, STEPS, MIB = 5, 3, 6, 1 << 20
 
 
 class Net(torch.nn.Module):
@@ -163,6 +164,14 @@ def copied(source, target):
     return shutil.copytree(source, target) if source.is_dir() else shutil.copy(source, target)
 
 
+def checksum(checkpoint):
+    """As docs/checkpoints.md defines it."""
+    held = sorted(checkpoint.iterdir()) if checkpoint.is_dir() else [checkpoint]
+    contents = (path.read_bytes() for path in held)
+    ends = (each[:MIB] + each[MIB:][-MIB:] for each in contents)
+    return hashlib.sha256(b"".join(ends)).hexdigest()
+
+
 def parent_goes_on(train):
     train("a", AT + 2, **train.resuming("a", AT))
     return "a"
@@ -201,10 +210,19 @@ def test_the_branchs_script_resumes_the_branch(train, change):
     origin = train.stored(train.point("b", AT + 1))["branched_from"]
     assert origin == {
         "path": str(Path("a").resolve()), "relative_path": "a", "step": AT,
-        "checksum": origin["checksum"],
+        "checksum": checksum(train.point("a")),
     }  # fmt: skip
     assert_close(branch(STEPS, change(train)), reference({}, SLOWER))
     assert train.stored(train.point("b", STEPS))["branched_from"] == origin
+
+
+def test_a_large_parent_is_known_by_the_ends_of_its_files(train):
+    for folder, steps, origin in (("a", 1, None), ("b", 2, "a")):
+        net = Net()
+        net.register_buffer("table", torch.arange(3 * MIB // 8))
+        train.fit(net, folder, steps, made(net), resume_from=origin)
+    origin = train.stored(train.point("b", 2))["branched_from"]
+    assert origin["checksum"] == checksum(train.point("a", 1))
 
 
 def files():

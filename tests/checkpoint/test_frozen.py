@@ -29,13 +29,27 @@ def net(seed=0):
     return model
 
 
+def spread(model, how):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate, parallel
+
+    if how is True:
+        fully_shard(model)
+        return
+    shape = (torch.distributed.get_world_size() // 2, 2)
+    mesh = torch.distributed.init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    styles = {"0": parallel.ColwiseParallel(output_layouts=Replicate())}
+    styles |= {"1": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, mesh["tp"], styles)
+    if how == "tensor, sharded":
+        fully_shard(model, mesh=mesh["dp"])
+
+
 def train(directory, each_step=None, *, until=6, sharded=False, seed=0, **options):
     """Saves every step, and returns the weights after each."""
     model, history = net(seed), {}
     if sharded:
-        from torch.distributed.fsdp import fully_shard
-
-        fully_shard(model)
+        spread(model, sharded)
     learner = ss.Learner(model, torch.optim.SGD(model.parameters(), 0.1))
     plan, state = ss.Plan(12, batch_size=4, steps=6), {"net": learner}
     with ss.Run(plan, DATA, state=state, directory=directory, progress=False, **options) as run:

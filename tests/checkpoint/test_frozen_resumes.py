@@ -30,6 +30,25 @@ def test_links_go_on_after_a_resume_on_any_layout(ranks, tmp_path, layouts):
     assert copies(tmp_path) == 1
 
 
+@pytest.mark.parametrize("how", ["tensor", "tensor, sharded"])
+def test_under_tensor_parallelism(ranks, tmp_path, how):
+    def change(step, model):
+        if step.number == 5:
+            part = model[1].weight.data.to_local()
+            part += torch.distributed.get_rank() % 2  # Rank 0 sees no change.
+
+    history = ranks(4, train, tmp_path, until=2, sharded=how)[0]
+    truncate(shared_file(tmp_path, 2))
+    history |= ranks(4, train, tmp_path, until=3, sharded=how)[0]
+    history |= train(tmp_path, until=4, seed=1)
+    assert copies(tmp_path) == 1
+    history |= ranks(4, train, tmp_path, change, sharded=how, seed=2)[0]
+    assert list(history) == [1, 2, 3, 4, 5, 6]
+    assert not history[5]["1.weight"].equal(history[4]["1.weight"])
+    assert_saved(tmp_path, history)
+    assert_close(history[4], train(tmp_path / "whole", until=4)[4], 1e-5)
+
+
 @pytest.mark.parametrize("until", [2, 5])
 def test_a_change_just_after_a_resume_is_not_missed(ranks, tmp_path, until):
     train(tmp_path, until=until)

@@ -1,5 +1,7 @@
 """Both adapters on FSDP2, against the same script on one process with a whole model."""
 
+import shutil
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,26 +22,36 @@ DATA = reference.sentences(17)
 
 
 class Sharded(fitting.Tagging):
-    def __init__(self, shards):
+    def __init__(self, shards, rate):
         super().__init__()
+        self.rate = rate
         self.net, self.shards, self.validated = reference.tagger(), shards, []
 
     def configure_model(self):
         if self.shards:
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
+    def configure_optimizers(self):
+        if self.rate is None:
+            return super().configure_optimizers()
+        optimizer = reference.sgd(self.net)
+        optimizer.param_groups[0]["lr"] = self.rate
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
     def validation_step(self, batch, batch_idx):
         self.validated.append(len(batch[0]))
         super().validation_step(batch, batch_idx)
 
 
-def fit(folder, shards, resume=None):
-    module = Sharded(shards)
+def fit(folder, shards, resume=None, rate=None, **strategy):
+    module = Sharded(shards, rate)
     saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1)
     train, val = fitting.loader(DATA, 2), fitting.loader(DATA[:5], 1)
     options = {"max_epochs": 2, "gradient_clip_val": 0.2, "num_sanity_val_steps": 0}
+    strategy["batch_size"] = 8
     _, curves = fitting.fit(
-        module, train, {"batch_size": 8}, val=val, resume=resume, callbacks=[saving], **options
+        module, train, strategy, val=val, resume=resume, callbacks=[saving], **options
     )
     return whole(module.net), [value for _, value in curves["val_loss"]], sum(module.validated)
 
@@ -54,6 +66,16 @@ def test_lightning_on_shards_and_from_their_checkpoints(ranks, tmp_path):
     assert_close(fit(tmp_path / "a", False, tmp_path / "shards" / saved)[:2], expected, 1e-10)
     resumed = ranks(3, fit, tmp_path / "b", True, tmp_path / "whole" / saved)
     assert_close(resumed[0][:2], expected, 1e-10)
+
+
+def test_lightning_branches_on_shards(ranks, tmp_path):
+    unbroken = ranks(2, fit, tmp_path / "a", True)[0][0]
+    branch = {"rate": 0.7, "resume_from": tmp_path / "a" / "step=2.ckpt"}
+    expected = fit(tmp_path / "whole", False, **branch)[0]
+    assert any(not torch.allclose(unbroken[name], expected[name]) for name in expected)
+    assert_close(ranks(3, fit, tmp_path / "b", True, **branch)[0][0], expected, 1e-10)
+    (tmp_path / "b" / "step=6.ckpt").unlink()
+    assert_close(ranks(2, fit, tmp_path / "b", True, **branch)[0][0], expected, 1e-10)
 
 
 def test_lightning_shards_on_one_device_too(ranks, tmp_path):
@@ -82,17 +104,19 @@ def use_trainers_fsdp(trainer):
     trainer.is_fsdp_enabled = True
 
 
-def fine_tune(folder, how=None, resume=None):
+def fine_tune(folder, how=None, resume=None, changes=(), **keywords):
     model = llama()
     tokens = torch.randint(16, (13, 5))
     data = [{"input_ids": row, "labels": row.where(row > 3, -100)} for row in tokens]
     saving = {"save_strategy": "steps", "save_steps": 2, "per_device_eval_batch_size": 2}
     training = {"max_grad_norm": 0.2, "learning_rate": 0.01, "adam_epsilon": 1e-3}
+    training.update(changes)
     arguments = support.arguments(folder, per_device_train_batch_size=2, **saving, **training)
     if how == "fully_shard":
         for part in (*model.model.layers, model):
             fully_shard(part)
-    trainer = support.quiet(SameStepTrainer(model, arguments, train_dataset=data, batch_size=6))
+    keywords |= {"train_dataset": data, "batch_size": 6}
+    trainer = support.quiet(SameStepTrainer(model, arguments, **keywords))
     try:
         if how == "fsdp":
             use_trainers_fsdp(trainer)
@@ -114,3 +138,19 @@ def test_trainer_on_shards_and_from_their_checkpoints(ranks, tmp_path, how):
         assert_close(fine_tune(tmp_path / "b", resume=saved), expected, 1e-6)
         last = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "shards" / "checkpoint-6")
         assert_close(last.double().state_dict(), expected[0], 1e-6)
+
+
+@pytest.mark.parametrize("how", ["fully_shard", "fsdp"])
+def test_trainer_branches_on_shards(ranks, tmp_path, how):
+    def branch(name, parent, how):
+        changes = {"learning_rate": 0.03, "lr_scheduler_type": "cosine", "weight_decay": 0.3}
+        origin = tmp_path / parent / "checkpoint-2"
+        return fine_tune(tmp_path / name, how, changes=changes, resume_from=origin)
+
+    unbroken = fine_tune(tmp_path / "whole")
+    expected = branch("whole branch", "whole", None)
+    assert abs(expected[2] - unbroken[2]) > 1e-3
+    ranks(2, fine_tune, tmp_path / "a", how)
+    assert_close(ranks(3, branch, "b", "a", how)[0], expected, 1e-6)
+    shutil.rmtree(tmp_path / "b" / "checkpoint-6")
+    assert_close(ranks(2, branch, "b", "a", how)[0], expected, 1e-6)
