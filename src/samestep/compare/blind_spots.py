@@ -16,6 +16,11 @@ DRIFTED = 0.3, 1e-2
 _COARSE = 1e-3, 1e-4
 """Past these, a setting that is off by a little can."""
 _PLAIN_FLOAT32 = 1e-5
+_UNGROWN = 10 * _PLAIN_FLOAT32, _PLAIN_FLOAT32
+"""Past these, logs alone do not tell rounding that has grown from a change that adds up."""
+_CONTENTS_EVERY = 64
+"""At the least, as for samples that lie on a device."""
+_ARGUMENTS = "options: arguments"
 _NAMES_THE_RUN = re.compile(
     r"(.*\.)?((run|exp|experiment)_?(name|id|dir)|name|out|(out|log|save)_?dir)"
 )
@@ -25,7 +30,12 @@ def blind_spots(pair: Pair) -> Iterator[Finding]:
     yield from _of_ends(pair)
     if (names := suspects(pair)) and (step := pair.first_beyond(*_COARSE)):
         text = f"From step {step:,} on the runs are too far apart to show whether a difference"
-        yield Finding(step, False, f"{text} matters ({listed(names, 3)}).")
+        fix = " Pass the options as `config`, which compares them by name." * (_ARGUMENTS in names)
+        yield Finding(step, False, f"{text} matters ({listed(names, 3)}).{fix}")
+    elif not pair.is_recorded and (step := pair.first_beyond(*_UNGROWN)):
+        text = f"From step {step:,} on the logs differ by more than float32 rounds in one step."
+        like = "Rounding grows like that, but so does a small change"
+        yield Finding(step, False, f"{text} {like}, and there is no record to tell.")
     elif (step := pair.first_beyond(*DRIFTED)) and (why := _not_covered(pair)):
         text = f"From step {step:,} on the runs have drifted too far for a change to show"
         yield Finding(step, False, f"{text}, and {why}.")
@@ -82,8 +92,10 @@ def _is_cut_off(run: StoredRun, other: StoredRun) -> bool:
 
 def _may_matter(pair: Pair, difference: Difference) -> bool:
     section, name, *values = difference
-    if section == "config":
-        are_known = all(facts_of(run, section) for run in pair.runs)
+    if f"{section}: {name}" == _ARGUMENTS:
+        return not pair.are_configs_known()  # These say which of them differ.
+    if section in ("config", "options"):
+        are_known = section == "options" or pair.are_configs_known()
         return are_known and not all(map(_is_incidental, (name, name), values, pair.runs))
     if section in ("optimizer", "scheduler"):
         return not pair.is_recorded or (section == "optimizer" and name.endswith("type"))
@@ -106,8 +118,13 @@ def _is_incidental(name: str, value: Any, run: StoredRun) -> bool:
 
 
 def _not_covered(pair: Pair) -> str | None:
-    if not pair.is_recorded:
-        return "they have no record of each step"
+    """What is missing of the evidence that nothing changed after they drifted."""
+    if pair.other_samples:
+        return f"step {pair.other_samples[1]:,} holds samples that are not quite the same"
+    if pair.updates.last_known_contents() < max(pair.last_step - _CONTENTS_EVERY, 1):
+        return "what their samples hold is not known"
+    if not all(any(reads for _, reads in run.noted("reads")) for run in pair.runs):
+        return "what their losses read is not known"
     if not all(run.values("code", "script") for run in pair.runs):
         return "their code is not known, as in a notebook"
     # A process that a script has started knows it as a module.

@@ -9,6 +9,7 @@ from samestep.compare import logged
 from samestep.compare.differences import Difference, differences, facts_of, has_same_order
 from samestep.compare.jumps import BFLOAT16, FLOAT16, FLOAT32, Gaps, Setting
 from samestep.compare.logged import Kind
+from samestep.compare.notes import other_evaluation, other_reads
 from samestep.compare.stored import StoredRun
 from samestep.compare.updates import PairedUpdates
 
@@ -36,11 +37,15 @@ class Pair:
         """Whether a run may have worked in 16 bits without saying so."""
         self.has_same_order = has_same_order(a, b)
         self.other_samples = self.updates.first_other_samples()
-        self.differences = differences(a, b)
+        self.other_evaluation = other_evaluation(a, b)
+        self.differences = [*differences(a, b), *other_reads(a, b)]
         if self.other_samples:
             column, step, *checksums = self.other_samples
             name = f"the {column} of step {step:,}'s samples"
             self.differences.append(Difference("data", name, *checksums))
+
+    def are_configs_known(self) -> bool:
+        return all(facts_of(run, "config") for run in self.runs)
 
     def named(self, *kinds: Kind) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind in kinds]

@@ -27,7 +27,8 @@ def headline(result: Comparison) -> str:
     if result.status == OTHER:
         return f"Another experiment{f', from step {result.step:,}' if result.step else ''}."
     how = "differ by rounding alone" if result.first_difference is not None else "are equal"
-    return f"The same experiment: the numbers of {result.a.last_step:,} steps {how}."
+    scope = "" if result.a.has_record and result.b.has_record else ", as far as logs can show"
+    return f"The same experiment{scope}: the numbers of {result.a.last_step:,} steps {how}."
 
 
 def evidence(result: Comparison) -> list[str]:
@@ -48,8 +49,8 @@ def evidence(result: Comparison) -> list[str]:
     if result.status == SAME and result.drifted_at:
         lines.append(
             f"From step {result.drifted_at:,} on they have drifted too far for a small change to "
-            "show. Their code, config, sample indices and optimizer settings are the same to the "
-            "end. An option outside `config`, or the data, could have changed unseen."
+            "show. But their code, options, optimizer settings, the values that the loss reads and "
+            "the samples that were checked are the same to the end."
         )
     return lines
 

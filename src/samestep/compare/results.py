@@ -1,8 +1,13 @@
 """Whether evaluations differ by more than the runs' training explains."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from samestep.compare import logged
 from samestep.compare.blind_spots import listed, suspects
-from samestep.compare.jumps import BFLOAT16, Finding
+from samestep.compare.jumps import BFLOAT16, FLOAT32, Finding, signed_gaps
+from samestep.compare.logged import Kind
 from samestep.compare.pair import Pair
 
 _WITH_BATCH_NORM = 3e-2
@@ -24,12 +29,31 @@ def beyond_the_drift(pair: Pair, name: str) -> list[Finding]:
         why = f"Their configs differ too ({listed(keys, 3)})."
     else:
         why = "A change in what is evaluated does that, and rounding seldom."
-        found = (
-            []
-            if _has_idle_bias(pair) and wanders
-            else _beyond(pair, name, fine if is_equal else plain)
-        )
+        # With no record, nothing shows that the same samples were evaluated.
+        is_explained = _has_idle_bias(pair) and wanders and pair.is_recorded
+        found = [] if is_explained else _beyond(pair, name, fine if is_equal else plain)
     return [Finding(each.step, False, f"{each.text} {why}") for each in found]
+
+
+def on_other_samples(pair: Pair) -> Iterator[Finding]:
+    """No proof, since a sample may hold what no evaluation uses, or what rounding has moved."""
+    if (other := pair.other_evaluation) is None:
+        return
+    a, b, gaps = pair.a.log.curves, pair.b.log.curves, {}
+    for name in pair.named(Kind.SMOOTH, Kind.SCORE, Kind.OF_EVALUATION):
+        (steps, ours), theirs = logged.finite_pairs(a[name], b[name])
+        if (later := steps >= other.step).any():
+            gaps[name] = np.abs(signed_gaps(ours, theirs))[later].max()
+    agree = all(gap <= FLOAT32.worst_loss for gap in gaps.values())
+    if other.only:
+        # A further evaluation is logged under further names, or not at all.
+        own, others = (a, b) if other.only == "A" else (b, a)
+        is_harmless = agree or bool(own.keys() - others.keys())
+    else:
+        is_harmless = agree and any(pair.kinds[name] is Kind.SMOOTH for name in gaps)
+    if not is_harmless:
+        text = f"From step {other.step:,} on the runs evaluate other samples, so their results"
+        yield Finding(other.step, False, f"{text} cannot be compared. Evaluate the same data.")
 
 
 def put_down_to_a_bias(pair: Pair, name: str) -> list[str]:

@@ -17,7 +17,7 @@ Attempt = dict[str, Any]
 METRICS, TIMING = "metrics.jsonl", "timing.jsonl"
 SECTIONS = (
     "plan", "config", "model", "optimizer", "scheduler", "code",
-    "layout", "precision", "hardware", "libraries",
+    "options", "layout", "precision", "hardware", "libraries",
 )  # fmt: skip
 
 _MANIFEST = "manifest.json"
@@ -39,6 +39,11 @@ class StoredRun:
         """In each attempt that has it."""
         sections = (attempt.get(section) or {} for attempt in self.attempts)
         return [facts[name] for facts in sections if name in facts]
+
+    def noted(self, kind: str) -> list[tuple[int, Any]]:
+        """The notes of what was "evaluated", or of what the loss "reads", each with its step."""
+        notes = (note for attempt in self.attempts for note in attempt.get("notes", ()))
+        return [(note["step"], note[kind]) for note in notes if kind in note]
 
     def learner_name(self, number: int) -> str:
         """Its key in `state`."""
@@ -118,7 +123,9 @@ def _require_known(path: Path, attempt: Attempt) -> None:
     is_end = isinstance(end, dict) and type(end.get("step")) is int and "error" in end
     has_sections = all(_is_nested(attempt.get(n) or {}, 1) for n in (*SECTIONS, "weights"))
     has_learners = isinstance(attempt.get("learners", []), list)
-    if not (is_end and has_sections and has_learners and _is_nested(attempt.get("holders", {}), 3)):
+    has_holders = _is_nested(attempt.get("holders", {}), 3)
+    has_notes = files.are_notes(attempt.get("notes", []))
+    if not (is_end and has_sections and has_learners and has_holders and has_notes):
         raise InputError(f"{path / files.ATTEMPTS} was edited. {_without_record(path)}")
 
 

@@ -75,6 +75,10 @@ class PairedUpdates:
                 found.append((column, step, f"{ours[flags][0]:08x}", f"{theirs[flags][0]:08x}"))
         return min(found, key=lambda each: each[1], default=None)
 
+    def last_known_contents(self) -> int:
+        """The last step whose samples both runs have a checksum of; or 0."""
+        return int(self.steps[(self.a["contents"] != 0) & (self.b["contents"] != 0)].max(initial=0))
+
     def findings(self, *, has_same_order: bool) -> Iterator[Finding]:
         """What no rounding changes, and so shows however far the runs have drifted."""
         if self._uneven:

@@ -14,9 +14,10 @@ from samestep.compare.jumps import BFLOAT16, Finding, Gaps, jumps
 from samestep.compare.log import paired
 from samestep.compare.logged import Kind
 from samestep.compare.pair import Pair
-from samestep.compare.results import beyond_the_drift, put_down_to_a_bias
+from samestep.compare.results import beyond_the_drift, on_other_samples, put_down_to_a_bias
 from samestep.compare.settings import other_settings
 from samestep.compare.stored import StoredRun
+from samestep.record.files import FIRST_STEPS
 
 SAME, OTHER, UNKNOWN = 0, 1, 2
 
@@ -56,7 +57,8 @@ def compare(a: StoredRun, b: StoredRun) -> Comparison:
     with np.errstate(all="ignore"):
         pair = Pair(a, b)
         found = [*_of_training(pair), *_of_updates(pair), *other_settings(pair)]
-        found += [*_of_the_start(pair), *_of_logs(pair), *blind_spots(pair)]
+        found += [*_of_the_start(pair), *_of_logs(pair), *on_other_samples(pair)]
+        found += blind_spots(pair)
         found += _unless_told(list(without_cause(pair)), found)
         proofs = [finding for finding in found if finding.is_proof]
         found, drifted_at = _earliest(proofs or found), pair.first_beyond(*DRIFTED)
@@ -124,9 +126,11 @@ def _of_the_start(pair: Pair) -> Iterator[Finding]:
     if pair.other_samples:
         column, step, *_ = pair.other_samples
         shows = pair.distance_at(step) > plain
-        if column == "contents" and pair.differ_in("hardware", "libraries"):
-            # An augmentation is itself rounded another way there.
-            shows = pair.distance_at(step, of_loss=True) > 30 * precision.loss
+        if column == "contents":
+            # An augmentation is itself rounded, and a later sample may be made by the model.
+            earlier = max((g.loss[g.steps < step].max(initial=0) for g in pair.gaps), default=0)
+            least = 30 * max(precision.loss, earlier)
+            shows = step <= FIRST_STEPS and pair.distance_at(step, of_loss=True) > least
         if shows:
             same = "At the same indices, step" if column == "contents" else "Step"
             yield Finding(step, True, f"{same} {step:,} holds other samples in B.")
@@ -170,6 +174,9 @@ def _notes(pair: Pair, *, of_values: bool) -> Iterator[str]:
     for name in pair.named(Kind.SMOOTH) if of_values else ():
         if name not in pair.stand_ins and not beyond_the_drift(pair, name):
             yield from put_down_to_a_bias(pair, name)
+    if other := pair.other_evaluation:
+        who = f"{other.only} evaluates more samples than the other"
+        yield f"{who if other.only else 'They evaluate other samples'}, from step {other.step:,}."
     a, b = pair.a.log, pair.b.log
     for what, names in {
         "Logged by one run only": sorted(a.curves.keys() ^ b.curves.keys()),

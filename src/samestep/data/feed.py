@@ -61,11 +61,15 @@ class CutStep:
     def _sample_keys(self) -> Keys:
         return self.samples.sample_keys()
 
-    def request(self, positions: Integers, seed: int) -> Request:
+    def request(self, positions: Integers, seed: int, *, trains: bool = False) -> Request:
         """The request for some of this step's samples; the first of them names the piece."""
-        collate_key = seeds.collate(seed, self.samples.number, int(positions[0]))
+        number = self.samples.number
         return Request(
-            self.samples.indices[positions], lambda: self._sample_keys[positions], collate_key
+            self.samples.indices[positions],
+            lambda: self._sample_keys[positions],
+            seeds.collate(seed, number, int(positions[0])),
+            step=number if trains else None,
+            positions=positions,
         )
 
 
@@ -186,7 +190,7 @@ class Feed:
 
     def request(self, number: int, positions: Integers) -> Request:
         step = self.step(number)
-        request = step.request(positions, self.plan.seed)
+        request = step.request(positions, self.plan.seed, trains=True)
         if not self.keys_by_sample or self.source.collate is None:
             return request
         rows = Rows(self.plan.seed, Purpose.COLLATE, number, 0, positions, step.samples.lengths)

@@ -1,6 +1,8 @@
 """Turns dataset indices into a collated batch, with keyed randomness."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +25,13 @@ from samestep.rng.generators import DrawDetector, seed_all
 from samestep.rng.keys import Keys, Purpose
 
 Collate = Callable[[list[Any]], Any]
+OnRead = Callable[[Any, "Request", list[Any] | None], None]
+"""Takes the dataset, a request, and its samples before `collate`; None for a `TensorDataset`'s."""
+
+EVALUATION = 0
+"""The `step` of an evaluation's requests."""
+
+_new_hook: ContextVar[Callable[[], OnRead | None] | None] = ContextVar("new_hook", default=None)
 
 
 class Request(NamedTuple):
@@ -36,6 +45,10 @@ class Request(NamedTuple):
     """What keys the noise of `collate`, if that is keyed by sample."""
     records: dict[int, Any] | None = None
     """Those of a stream, for a worker, whose copy of the dataset is older than they are."""
+    step: int | None = None
+    """None if it is for neither training nor an evaluation, as the audit's are."""
+    positions: Integers | None = None
+    """The samples' places in that step."""
 
 
 class Collated(NamedTuple):
@@ -49,7 +62,19 @@ class Collated(NamedTuple):
 def evaluation_request(seed: int, indices: Integers, *, keys_by_sample: bool) -> Request:
     sample_keys = partial(seeds.evaluation_samples, seed, indices)
     rows = evaluation_rows(seed, Purpose.COLLATE, indices) if keys_by_sample else None
-    return Request(indices, sample_keys, seeds.evaluation_collate(seed, int(indices[0])), rows)
+    collate_key = seeds.evaluation_collate(seed, int(indices[0]))
+    return Request(indices, sample_keys, collate_key, rows, step=EVALUATION)
+
+
+@contextmanager
+def hooking(new_hook: Callable[[], OnRead | None]) -> Iterator[None]:
+    """Each source that is made inside gets its `on_read` from that function."""
+    before = _new_hook.get()
+    _new_hook.set(new_hook)
+    try:
+        yield
+    finally:
+        _new_hook.set(before)  # Not by its token: a notebook's next cell has another context.
 
 
 def seed_evaluation(seed: int, indices: Integers, *, keys_by_sample: bool) -> Draws | None:
@@ -87,15 +112,20 @@ class Source:
         self.rules = Rules()
         """Of all the run's draws. They are here because workers get a copy of the source."""
         self.packing: Packing | None = None
+        self.on_read: OnRead | None = new_hook() if (new_hook := _new_hook.get()) else None
+        """It is called where the samples are loaded, which may be in a worker."""
         self._draws = False
 
     def load(self, request: Request) -> Any:
-        if type(self.dataset) is TensorDataset and self.collate is None:
+        is_table = type(self.dataset) is TensorDataset and self.collate is None
+        samples: Any = None if is_table else self.samples(request)
+        if self.on_read:
+            self.on_read(self.dataset, request, samples)
+        if is_table:
             rows = torch.from_numpy(request.indices)
             return [
                 tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors
             ]
-        samples = self.samples(request)
         if self.collate is not None:
             seed_all(request.collate_key)
             with Packer(self.packing, len(request.indices)) as packer:

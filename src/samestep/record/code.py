@@ -27,7 +27,7 @@ def code_facts() -> dict[str, Any]:
     for name, module in sorted(sys.modules.copy().items()):
         # Not `getattr`, which would wake a lazy module.
         space = object.__getattribute__(module, "__dict__") if type(module) is ModuleType else {}
-        if _is_users(file := space.get("__file__")) and file != script:
+        if is_users_file(file := space.get("__file__")) and file != script:
             files[f"module {name}"] = file
     files = ({"script": script} if script else {}) | dict(list(files.items())[:_MOST_MODULES])
     read = {name: found for name, file in files.items() if (found := _read(file))}
@@ -38,7 +38,7 @@ def code_facts() -> dict[str, Any]:
 def may_autocast(classes: Iterable[type]) -> bool:
     """Whether the loop's files, or those of these classes, call `autocast` themselves."""
     homes = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in classes)
-    files = {*_running(), *filter(_is_users, homes)}
+    files = {*_running(), *filter(is_users_file, homes)}
     return any(found[1] for found in map(_read, files) if found)
 
 
@@ -46,13 +46,13 @@ def _running() -> list[str]:
     """The user's files on the stack, from the innermost."""
     frame, found = inspect.currentframe(), []
     while frame:
-        if _is_users(file := frame.f_code.co_filename) and Path(file).is_file():
+        if is_users_file(file := frame.f_code.co_filename) and Path(file).is_file():
             found.append(file)
         frame = frame.f_back
     return found
 
 
-def _is_users(file: Any) -> bool:
+def is_users_file(file: Any) -> bool:
     return (
         isinstance(file, str)
         and file.endswith(".py")

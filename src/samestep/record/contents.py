@@ -1,129 +1,171 @@
-"""Checksums of the first steps' samples, taken as the run loads them.
+"""Checksums of some of the samples, taken as the run loads them.
 
 Reading them again would move a dataset that counts its reads or has a generator of its own, and
-would open in this process what only workers may open.
+would open in this process what only workers may open. So the sources get a hook, which writes to
+memory that workers share.
 """
 
 import dataclasses
 import numbers
+import weakref
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import TensorDataset
 
-from samestep.data.feed import Feed
-from samestep.data.plan import StepSamples
-from samestep.data.source import Request, Source
+from samestep.data.source import EVALUATION, OnRead, Request, hooking
+from samestep.record.files import FIRST_STEPS
 
-# Whole steps until there are so many. A stream's reader holds them from the start.
-_ENOUGH, _MOST_OF_A_STEP = 64, 256
-_DEPTH = 8
+# Stored records rest on these.
+_OF_A_FIRST_STEP, _OF_A_LATER_STEP, _EVERY = 64, 16, 8
+_MOST_VALUES, _DEPTH = 1 << 16, 8
+_EVALUATED = np.unique([n << shift for shift in range(40) for n in range(32)])
+"""An evaluation's first 32 samples, and then 16 for each doubling."""
+
+_DEVICE_EVERY = 64
+_STEPS_AHEAD = 127
+"""How many chosen steps may be loaded before the first of them ends. It shares no factor with 8."""
+
+
+def chosen_in(step: int) -> int:
+    """How many of a step's first samples are checksummed."""
+    return _OF_A_FIRST_STEP if step <= FIRST_STEPS else 0 if step % _EVERY else _OF_A_LATER_STEP
 
 
 class Contents:
-    """It takes the place of the feed's source, so make it before a batch is loaded."""
+    """The hook of a feed's source."""
 
-    def __init__(self, feed: Feed, finished_steps: int) -> None:
-        self._slots: dict[int, list[int]] = {}
-        slot_of: dict[tuple[int, int], int] = {}
-        number = seen = 0
-        while seen < _ENOUGH and number < feed.plan.steps:
-            number += 1
-            step = StepSamples(feed.plan, number)
-            seen += len(step.indices)
-            if number > finished_steps:
-                names = _names(step.indices, step.sample_keys())[:_MOST_OF_A_STEP]
-                self._slots[number] = [slot_of.setdefault(name, len(slot_of)) for name in names]
-        self._table = torch.zeros(len(slot_of) + 1, dtype=torch.int64, device="cpu")
-        if slot_of:
-            table = self._table.share_memory_() if feed.workers else self._table
-            feed.source = _Noting(feed.source, slot_of, table)
+    def __init__(self) -> None:
+        self._cells = RawArray("Q", _STEPS_AHEAD * _OF_A_FIRST_STEP)
+        """Each has a step's number above a checksum."""
 
-    def covers(self, number: int) -> bool:
-        return number in self._slots
+    def __call__(self, dataset: Any, request: Request, samples: list[Any] | None) -> None:
+        step, positions = request.step, request.positions
+        if not step or positions is None or not (count := chosen_in(step)):
+            return
+        may_wait = step <= FIRST_STEPS or not step % _DEVICE_EVERY
+        start = step % _STEPS_AHEAD * _OF_A_FIRST_STEP
+        for row in np.flatnonzero(positions < count).tolist():
+            checksum = _of_row(dataset, request, samples, row, may_wait=may_wait)
+            self._cells[start + int(positions[row])] = step << 32 | checksum
 
-    def own(self, number: int) -> list[int]:
-        """For each sample of a step that has ended, its checksum; 0 if this rank has none."""
-        found: list[int] = self._table.numpy()[self._slots.pop(number)].tolist()
-        self._table[-1] = not self._slots
+    def own(self, step: int, size: int) -> list[int]:
+        """For each chosen sample of a step that has ended, its checksum; 0 if it was not seen."""
+        start = step % _STEPS_AHEAD * _OF_A_FIRST_STEP
+        cells: list[int] = self._cells[start : start + min(size, chosen_in(step))]
+        return [cell & 0xFFFFFFFF if cell >> 32 == step else 0 for cell in cells]
+
+
+def joined(ranks: Iterable[list[int]]) -> int:
+    """The step's checksum, or 0 if a sample was not seen, or was seen in two forms."""
+    seen = [set(each) - {0} for each in zip(*ranks, strict=False)]
+    if not seen or any(len(each) != 1 for each in seen):
+        return 0
+    return zlib.crc32(np.array([each.pop() for each in seen], "<u8").tobytes()) | 1
+
+
+class Evaluated:
+    """Which samples the run's evaluations have read on this rank.
+
+    It is a set, so that neither a filler, a sanity check nor a worker that reads ahead changes it.
+    """
+
+    def __init__(self) -> None:
+        self._tables: list[tuple[weakref.ref[_Table], NDArray[np.uint32]]] = []
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Covers the evaluations whose source is made inside, for as long as that lives."""
+        return hooking(self._new_hook)
+
+    def take(self) -> set[int]:
+        """A checksum of each sample that was read since the last call, with its place."""
+        found: set[int] = set()
+        for _, cells in self._tables:
+            if len(places := cells.nonzero()[0]):
+                found.update(cells[places].tolist())
+                cells[places] = 0
+        self._tables = [each for each in self._tables if each[0]()]
         return found
 
+    def _new_hook(self) -> OnRead | None:
+        try:
+            table = _Table()
+        except OSError:  # There is no memory to share.
+            return None
+        self._tables.append((weakref.ref(table), np.frombuffer(table.cells, np.uint32)))
+        return table
 
-def joined(ranks: list[list[int]]) -> int:
-    """The step's checksum, or 0 if a sample was not seen."""
-    checksums = np.max(ranks, axis=0).astype("<u8")
-    return zlib.crc32(checksums.tobytes()) | 1 if checksums.all() else 0
 
+class _Table:
+    def __init__(self) -> None:
+        self.cells: Any = RawArray("I", len(_EVALUATED))
 
-class _Noting(Source):
-    def __init__(
-        self, source: Source, slot_of: dict[tuple[int, int], int], table: torch.Tensor
-    ) -> None:
-        vars(self).update(vars(source))
-        self._slot_of = slot_of
-        self._table = table
-        """Workers share it. Its last entry tells them that those steps are over."""
-
-    def load(self, request: Request) -> Any:
-        if self._slot_of and type(self.dataset) is TensorDataset and self.collate is None:
-            self._note(request, None)  # `load` does not take it apart into samples.
-        return super().load(request)
-
-    def samples(self, request: Request) -> list[Any]:
-        samples = super().samples(request)
-        if self._slot_of:
-            self._note(request, samples)
-        return samples
-
-    def _note(self, request: Request, samples: Any) -> None:
-        table = self._table.numpy()
-        if table[-1]:
-            self._slot_of = {}
+    def __call__(self, dataset: Any, request: Request, samples: list[Any] | None) -> None:
+        if request.step != EVALUATION:
             return
-        names = _names(request.indices, request.sample_keys())
-        if samples is not None and not (isinstance(samples, list) and len(samples) == len(names)):
-            return  # `__getitems__` gives a batch.
-        for place, name in enumerate(names):
-            if (slot := self._slot_of.get(name)) is not None and not table[slot]:
-                with suppress(Exception):  # What cannot be read stays unknown.
-                    sample = self.dataset[name[0]] if samples is None else samples[place]
-                    table[slot] = 1 + _checksum(sample, 0, _DEPTH)
+        places = _EVALUATED.searchsorted(request.indices)
+        for row in np.flatnonzero(_EVALUATED[places] == request.indices).tolist():
+            if checksum := _of_row(dataset, request, samples, row, may_wait=True):
+                where = b"%d of %d" % (request.indices[row], len(dataset))
+                self.cells[places[row]] = zlib.crc32(where, checksum)
 
 
-def _names(indices: NDArray[Any], keys: NDArray[Any]) -> list[tuple[int, int]]:
-    """The key tells the visits of one index apart, whose augmentation differs."""
-    return list(zip(indices.tolist(), keys.tolist(), strict=True))
+def _of_row(dataset: Any, request: Request, samples: Any, row: int, *, may_wait: bool) -> int:
+    """0 for what cannot be read, or holds no value."""
+    with suppress(Exception):
+        if samples is None:
+            return _checksum(dataset[int(request.indices[row])], 0, _DEPTH, may_wait)
+        # Or `__getitems__` has given a batch.
+        if isinstance(samples, list) and len(samples) == len(request.indices):
+            return _checksum(samples[row], 0, _DEPTH, may_wait)
+    return 0
 
 
-def _checksum(value: Any, crc: int, depth: int) -> int:
+def _checksum(value: Any, crc: int, depth: int, may_wait: bool) -> int:
     """Of the values alone: whether they sit in a list, an array or a tensor does not enter."""
+    if isinstance(value, torch.Tensor):
+        if not (value.is_cpu or may_wait):
+            raise BlockingIOError("Reading it would wait for the device.")
+        is_plain = value.layout is torch.strided and value.dtype is not torch.bfloat16
+        return _of_array((value if is_plain else value.to_dense().double()).numpy(force=True), crc)
     if isinstance(value, str):
-        value = value.encode(errors="replace")
+        # The same files lie elsewhere on another machine.
+        is_path = value.startswith("/") and not any(map(value.__contains__, " \n"))
+        value = (value.rpartition("/")[2] if is_path else value).encode(errors="replace")
     if isinstance(value, bytes):
         return zlib.crc32(value, crc)
-    if isinstance(value, torch.Tensor):
-        return _checksum(value.detach().cpu().to_dense().double().numpy(), crc, depth)
     is_list = isinstance(value, list | tuple)
     if (
-        isinstance(value, numbers.Real | np.generic)
+        set(map(type, value)) <= {int, float}
+        if is_list
+        else isinstance(value, numbers.Real | np.generic)
         or hasattr(type(value), "__array_interface__")
-        or (is_list and set(map(type, value)) <= {int, float})
     ):
         array = np.asarray(value)
-        if array.dtype.kind in "biuf":
-            return zlib.crc32(array.astype("<f8").tobytes(), crc)
+        if array.dtype.kind in "biufc":
+            return _of_array(array, crc)
         value, is_list = array.ravel().tolist(), True
-    if isinstance(value, Mapping):
-        value = [value[name] for name in sorted(value, key=str)]
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif not is_list:
-        return crc
+    if not is_list:
+        value = _fields_of(value)
     for item in value if depth else ():
-        crc = _checksum(item, crc, depth - 1)
+        crc = _checksum(item, crc, depth - 1, may_wait)
     return crc
+
+
+def _fields_of(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [value[name] for name in sorted(value, key=str)]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return []
+
+
+def _of_array(array: NDArray[Any], crc: int) -> int:
+    if array.size > _MOST_VALUES:
+        array = array.ravel()[:: array.size // _MOST_VALUES | 1]
+    return zlib.crc32(array.astype("<c16" if array.dtype.kind == "c" else "<f8").tobytes(), crc)

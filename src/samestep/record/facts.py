@@ -20,6 +20,7 @@ from samestep.devices.accelerator import properties
 from samestep.distributed.tensors import held_by
 from samestep.modules.compat import is_fabric_module
 from samestep.modules.wrappers import Modules, fsdp_groups, is_compiled, plain_name
+from samestep.record.arguments import arguments_digest
 from samestep.record.code import code_facts, may_autocast
 from samestep.record.files import by_setting, numbered
 
@@ -54,6 +55,7 @@ def describe(feed: Feed, trained: Mapping[str, Trained], processes: int) -> dict
         "optimizer": {},
         "scheduler": {},
         "code": code_facts(),
+        "options": {"arguments": found} if (found := arguments_digest()) else {},
         "layout": {
             "processes": processes,
             "micro_batch": layout.micro_batch,

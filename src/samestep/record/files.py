@@ -1,14 +1,15 @@
 """The record's two files. Reading them needs no torch.
 
-`attempts.jsonl` has a line for each start and each end of the script. `updates.bin` has a row of
-fixed width for each update, which is quicker to write than JSON, and far quicker to read.
+`attempts.jsonl` has a line for each start and each end of the script, and a note between them when
+the loss or an evaluation reads something new. `updates.bin` has a row of fixed width for each
+update, which is quicker to write than JSON, and far quicker to read.
 """
 
 import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,9 @@ LEAST, MOST, MARKED = range(3)
 """Of a setting over the trainable tensors. The last is a mean in which each has its own weight."""
 NO_UPDATE = 255
 """The `learner` of a step that made none."""
+FIRST_STEPS = 8
+"""These are looked at more closely."""
+_LOSS_READ_EVERY = 32
 
 ROW = np.dtype(
     [
@@ -34,7 +38,7 @@ ROW = np.dtype(
         ("trainable", "<u2"),  # How many of the optimizers' tensors require a gradient.
         ("size", "<u4"),  # The step's tokens, or else its samples.
         ("indices", "<u4"),
-        ("contents", "<u4"),  # 0 after the first steps.
+        ("contents", "<u4"),  # Of some samples. 0 in most steps, and if they are not known.
         ("limits", "<u4"),  # A checksum of those that cut the step.
         ("edited", "<f4"),  # How far the loop has moved the weights since the last update, or NaN.
         ("clip_norm", "<f4"),
@@ -49,6 +53,11 @@ ROW = np.dtype(
 Rows = NDArray[Any]
 
 _MULTIPLIERS = np.arange(1, ROW.itemsize // 2 - 1, 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
+
+
+def is_loss_read(step: int) -> bool:
+    """Whether every run looks at what the loss reads in this step. Each does in its last, too."""
+    return not step & (step - 1) or not step % _LOSS_READ_EVERY
 
 
 def read_updates(directory: Path) -> tuple[Rows, bool]:
@@ -68,7 +77,7 @@ def _checksums(rows: Rows) -> NDArray[np.uint32]:
 
 
 def read_attempts(directory: Path) -> list[dict[str, Any]]:
-    """The starts whose steps still stand, each with its `end` if it has one."""
+    """The starts whose steps still stand, each with its `notes`, and its `end` if it has one."""
     path = directory / ATTEMPTS
     attempts: list[dict[str, Any]] = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -79,10 +88,26 @@ def read_attempts(directory: Path) -> list[dict[str, Any]]:
         if not isinstance(entry, dict):
             continue
         if isinstance(start := entry.get("after_step"), int):
-            attempts = [*(each for each in attempts if each["after_step"] < start), entry]
+            attempts = [each for each in attempts if each["after_step"] < start]
+            if attempts and are_notes(notes := attempts[-1].get("notes")):
+                attempts[-1]["notes"] = [each for each in notes if each["step"] <= start]
+            attempts.append(entry)
         elif attempts and "end" in entry:
             attempts[-1]["end"] = entry["end"]
+        elif attempts and isinstance(attempts[-1].setdefault("notes", []), list):
+            attempts[-1]["notes"].append(entry)
     return attempts
+
+
+def are_notes(notes: Any) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(notes, list) and all(
+        isinstance(each, dict)
+        and type(each.get("step")) is int
+        and isinstance(each.get("reads", {}), dict)
+        and isinstance(checksums := each.get("evaluated", []), list)
+        and set(map(type, checksums)) <= {int}
+        for each in notes
+    )
 
 
 def by_setting(optimizer: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,9 +143,7 @@ class Writer:
         self._updates.truncate(rows.nbytes)
 
     def add_line(self, entry: Mapping[str, Any]) -> None:
-        with self._attempts.open("ab+") as file:
-            file.seek(max(file.tell() - 1, 0))
-            file.write(b"\n" * (file.read() not in (b"", b"\n")) + _line(entry))
+        add_line(self._attempts, entry)
 
     def add_rows(self, rows: Rows) -> None:
         rows["checksum"] = _checksums(rows)
@@ -132,6 +155,12 @@ class Writer:
 
     def close(self) -> None:
         self._updates.close()
+
+
+def add_line(path: Path, entry: Mapping[str, Any]) -> None:
+    with path.open("ab+") as file:
+        file.seek(max(file.tell() - 1, 0))
+        file.write(b"\n" * (file.read() not in (b"", b"\n")) + _line(entry))
 
 
 def _line(entry: Mapping[str, Any]) -> bytes:

@@ -2,23 +2,24 @@
 
 A front end calls it like this, on every rank:
 
-    recorder = Recorder(directory, comm, feed)
+    recorder = Recorder(directory, comm, feed, Evaluated())
     # With the weights loaded and equal on all ranks, and before the feed has loaded a batch:
     recorder.begin(finished_steps, {"model": Trained(model, optimizers, schedulers, "bf16")})
     for each step:
         # With the gradient in `.grad`, however clipped or scaled, before the optimizer steps:
         recorder.add_update("model", gradient.loss, gradient.norm, clip_norm)
+        recorder.note_loss([loss])
         recorder.end_step(feed.step(number).samples)
         recorder.flush()  # Before each checkpoint.
     recorder.close(error)  # Always; with what cut the run short, or None.
 
-The ranks meet in the first few `end_step`s. With shards they also meet in `begin`, `flush` and
-`close`, and in every 64th `end_step`. That is also how often a device is read.
+The ranks meet in the first `end_step`s, in every eighth, and in `close`. With shards they also meet
+in `begin` and `flush`, and after every 64 updates. That is also how often a device is read.
 """
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -35,8 +36,10 @@ from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import is_sharded
 from samestep.errors import say
 from samestep.record import contents, files, optimizers
+from samestep.record.contents import Contents, Evaluated
 from samestep.record.edits import Edits, is_probed
 from samestep.record.facts import Trained, describe, named_weights
+from samestep.record.reads import values_read
 from samestep.record.sketch import Rings, sketches
 
 T = TypeVar("T")
@@ -55,7 +58,9 @@ _NO_GRADIENT = _Gradient()
 
 
 class Recorder:
-    def __init__(self, directory: Path, comm: Communicator, feed: Feed) -> None:
+    def __init__(
+        self, directory: Path, comm: Communicator, feed: Feed, evaluated: Evaluated
+    ) -> None:
         self._directory, self._comm, self._feed = directory, comm.job, feed
         self._rings = Rings(self._comm.rank)
         self._writer: files.Writer | None = None
@@ -64,6 +69,13 @@ class Recorder:
         self._taken: dict[str, _Gradient | None] = {}
         self._open: list[tuple[Any, ...]] = []
         self._rows: list[tuple[Any, ...]] = []
+        self._last_step = 0
+        self._evaluated = evaluated
+        self._known_samples: set[int] = set()
+        self._new_samples: dict[int, int] = {}
+        """Those that evaluations have read since the ranks last met, each with its first step."""
+        self._reads: dict[str, Any] = {}
+        self._losses: list[Any] = []
 
     def begin(
         self,
@@ -84,7 +96,9 @@ class Recorder:
             for name, each in trained.items()
             if not (self._is_idle or self._is_sharded)
         }
-        self._contents = contents.Contents(self._feed, finished_steps)
+        self._models = [each.model for each in trained.values()]
+        self._contents = self._feed.source.on_read = self._tried(Contents)
+        self._hooks.enter_context(self._evaluated.watching())
         entry: dict[str, Any] = {"format": files.FORMAT, "after_step": finished_steps}
         if not finished_steps and not self._is_idle:
             entry["weights"] = self._sketch_weights(weights)
@@ -98,6 +112,7 @@ class Recorder:
             entry["config"] = None if config is None else dict(config)
             self._writer = self._tried(files.Writer, self._directory, finished_steps, parent)
             self._write(files.Writer.add_line, entry)
+            self._write_evaluated(finished_steps, sorted(self._known_samples))
 
     def take_gradient(self, name: str) -> None:
         """For a front end that can call `add_update` only after the optimizer has stepped."""
@@ -106,6 +121,7 @@ class Recorder:
 
     def add_update(self, name: str, loss: float, norm: float, clip_norm: float | None) -> None:
         """`norm` is the gradient's before clipping. A skipped update counts too."""
+        self._take_evaluated(self._last_step)  # A framework evaluates after a step has ended.
         if self._is_idle:
             return
         if name not in self._taken:
@@ -113,12 +129,26 @@ class Recorder:
         limit = math.inf if clip_norm is None else clip_norm
         self._open.append((self._taken.pop(name), self._numbers[name], limit, loss, norm))
 
+    def note_loss(self, functions: Iterable[Any]) -> None:
+        """Call after an update, with what its loss is made of."""
+        number = self._last_step + 1
+        if self._writer and (files.is_loss_read(number) or number == self._feed.plan.steps):
+            own = [*functions, self._feed.source.collate]
+            self._losses.append(self._tried(values_read, own, self._models))
+
+    def share_evaluated(self, step: int | None = None) -> None:
+        """Note what evaluations have read, by default after the last step. The ranks meet."""
+        self._take_evaluated(self._last_step if step is None else step)
+        self._meet("the record of an evaluation", [])
+
     def end_step(self, step: StepSamples) -> None:
-        checksum = 0
-        if self._contents.covers(step.number):
-            own = self._contents.own(step.number)
-            checksum = contents.joined(self._exchange(f"the record of step {step.number}", own))
-        self._last_step = step.number
+        checksum, self._last_step = 0, step.number
+        self._take_evaluated(step.number)
+        if contents.chosen_in(step.number):
+            own = self._contents.own(step.number, len(step.indices)) if self._contents else []
+            checksum = contents.joined(self._meet(f"the record of step {step.number}", own))
+        if self._losses:
+            self._write_reads(step.number)
         if self._is_idle:
             return
         size = len(step.indices) if step.lengths is None else int(step.lengths.sum())
@@ -142,10 +172,49 @@ class Recorder:
         if error is not None and self._is_sharded and self._rows:
             self._comm.announce(error)  # The others may be waiting for this rank's part.
         self._write_rows(may_meet=error is None)
+        if error is None:
+            self.share_evaluated()
         end = {"step": self._last_step, "error": type(error).__name__ if error else None}
         self._write(files.Writer.add_line, {"end": end})
         self._write(files.Writer.close)
         self._writer = None
+
+    def _take_evaluated(self, step: int) -> None:
+        if found := self._evaluated.take():
+            self._new_samples = dict.fromkeys(found - self._known_samples, step) | self._new_samples
+
+    def _meet(self, tag: str, checksums: list[int]) -> list[list[int]]:
+        """Returns each rank's checksums. What evaluations have read travels with them."""
+        own, self._new_samples = self._new_samples, {}
+        answers = self._exchange(tag, (checksums, own))
+        by_step: dict[int, list[int]] = {}
+        for step, sample in sorted((n, each) for _, new in answers for each, n in new.items()):
+            if sample not in self._known_samples:
+                self._known_samples.add(sample)
+                by_step.setdefault(step, []).append(sample)
+        for step, samples in by_step.items():
+            self._write_evaluated(step, samples)
+        return [each for each, _ in answers]
+
+    def _write_evaluated(self, step: int, samples: list[int]) -> None:
+        """Not by the writer, since a test follows the run's end."""
+        path = self._directory / files.ATTEMPTS
+        if samples and self._comm.rank == 0 and self._tried(path.is_file):
+            self._tried(files.add_line, path, {"step": step, "evaluated": samples})
+
+    def _write_reads(self, step: int) -> None:
+        """Only what has changed. Each update of the step has its own names."""
+        losses, self._losses = self._losses, []
+        now: dict[str, Any] = {}
+        for nth, found in enumerate(losses):
+            own = (found or {}).items()
+            now |= {f"{n} ({nth + 1})" if now.get(n, v) != v else n: v for n, v in own}
+        new = {
+            n: value for n, value in now.items() if n not in self._reads or self._reads[n] != value
+        }
+        self._reads |= new
+        if new or not files.is_loss_read(step):
+            self._write(files.Writer.add_line, {"step": step, "reads": new})
 
     def _gradient_of(self, name: str) -> _Gradient:
         reading, gradients = self._optimizers[name].read()

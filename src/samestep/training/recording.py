@@ -1,7 +1,7 @@
 """Tells a run's record, which `samestep compare` reads, what the run is and does."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ import torch
 from samestep.config import Config
 from samestep.data.feed import Feed
 from samestep.distributed.communicator import Communicator
+from samestep.losses.terms import Loss
+from samestep.record.contents import Evaluated
 from samestep.record.facts import Trained
 from samestep.record.recorder import Recorder
 from samestep.training.entries import ModuleEntry
@@ -26,7 +28,8 @@ class Recording:
     ) -> None:
         self._state = state
         self._config = config
-        self._recorder = Recorder(directory, comm, feed)
+        self._evaluated = Evaluated()
+        self._recorder = Recorder(directory, comm, feed, self._evaluated)
 
     def open(self, stack: ExitStack, finished_steps: int, parent: Path | None) -> None:
         """With the state loaded. `parent` is the run that this one has just branched from."""
@@ -54,10 +57,20 @@ class Recording:
     def _before_step(self, name: str, *_: Any) -> None:
         self._recorder.take_gradient(name)
 
+    @contextmanager
+    def evaluating(self, step: StepRecord | None) -> Iterator[None]:
+        """Wraps an evaluation, also one before the run is entered or after it is left."""
+        with self._evaluated.watching():
+            yield
+        self._recorder.share_evaluated(step.number if step else None)
+
     def note_update(self, step: StepRecord, learner: str, result: Mapping[str, Any]) -> None:
         """The update's clipped gradient is still in `.grad`."""
         limit = self._state.learners[learner].clip_norm
         self._recorder.add_update(learner, result["loss"], result["grad_norm"], limit)
+
+    def note_loss(self, loss: Loss) -> None:
+        self._recorder.note_loss([loss])
 
     def end_step(self, step: StepRecord) -> None:
         """Before the feed lets go of the step's samples."""
