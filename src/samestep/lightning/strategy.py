@@ -234,7 +234,9 @@ class SameStep(Ranks):
                 self.model = sync.apply(self.model)
         self._plain.setup(self, trainer)
         if trainer.state.fn == "fit":
-            self._recording = Recording(self._comm, self._lineage)
+            loss = self._loss, trainer.lightning_module.training_step
+            self._recording = Recording(self._comm, self._lineage, loss)
+            self._undo.enter_context(self._recording.watching())
             self._training = self._new_training(trainer)
             shared = self._evaluations.in_fit, self._comm, self._notify
             self._checkpoints = Checkpoints(trainer, self._training, *shared, self._lineage)

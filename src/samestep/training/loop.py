@@ -185,6 +185,7 @@ class Loop:
         if self._recording:
             with self._comm.together():
                 self._recording.note_update(step, self._state.name_of(learner), result)
+                self._recording.note_loss(loss)
         return result
 
     def _end_step(self) -> None:

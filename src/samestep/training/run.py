@@ -123,7 +123,7 @@ class Run:
             )
             self._config = lineage.config
             outputs = Outputs(path, loggers, self._config, progress)
-            recording = (
+            self._recording = recording = (
                 Recording(path, comm, self._feed, self._state, self._config) if path else None
             )
             self._require_agreement(bool(audit))
@@ -170,6 +170,8 @@ class Run:
         with self._comm.together(), ExitStack() as stack:
             if self._feed.layout.bitwise and not self._loop.is_open:
                 stack.enter_context(repeatable_kernels())
+            if self._recording:
+                stack.enter_context(self._recording.evaluating(step))
             return self._updates.evaluate(
                 dataset, fn, micro_batch, micro_tokens, lengths, collate, label
             )

@@ -206,7 +206,9 @@ class SameStepTrainer(StepHooks, CheckpointHooks):
                 sharding.training(self),
                 ExitStack() as stack,
             ):
-                self._recording = recording = Recording(comm, self._lineage)
+                own = self._training_step, self.compute_loss, self.compute_loss_func
+                loss = *own, self._given_loss, self.args
+                self._recording = recording = Recording(comm, self._lineage, loss)
                 stack.push(lambda _, error, __: recording.close(error))
                 self._directory = compat.output_dir(self, trial)
                 checkpoint = checkpoint_to_load(
