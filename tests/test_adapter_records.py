@@ -7,7 +7,9 @@ from lightning.pytorch.loggers import CSVLogger
 
 from samestep import SamestepWarning
 from samestep.cli import main
+from samestep.compare.stored import read_run
 from samestep.record.files import read_attempts, read_updates
+from tests.compare.test_evidence import evaluated
 from tests.lightning_adapter import test_branch as lightning
 from tests.transformers_adapter import test_branch as transformers
 
@@ -23,6 +25,7 @@ def with_lightning(folder, rows=3, seed=0, resume=None, **keywords):
 
 def with_trainer(folder, rows=3, seed=0, resume=None, **keywords):
     args = {"per_device_train_batch_size": rows, "max_grad_norm": 0.1}
+    args |= {"per_device_eval_batch_size": rows, "eval_strategy": "steps", "eval_steps": 3}
     transformers.run(folder, args, resume and str(resume / "checkpoint-4"), seed=seed, **keywords)
 
 
@@ -35,6 +38,10 @@ def assert_same_steps(folder, other):
         np.testing.assert_allclose(own[name], others[name], atol=1e-5, equal_nan=False)
     np.testing.assert_array_equal(own["settings"], others["settings"])
     assert own["edited"][[1, 2, 3, 5]].tolist() == [0] * 4  # A resume leaves step 5's unknown.
+    first, second = read_run(folder), read_run(other)
+    assert len(evaluated(first)) == 4
+    assert evaluated(first) == evaluated(second)
+    assert first.noted("reads")[0] == second.noted("reads")[0]
 
 
 @pytest.mark.parametrize("train", [with_lightning, with_trainer])
@@ -53,6 +60,23 @@ def test_twins_have_one_record_and_another_seed_another(tmp_path, ranks, train):
     ):
         done = CliRunner().invoke(main, ["compare", str(tmp_path / "a"), str(tmp_path / name)])
         assert (done.exit_code, words in done.output) == (status, True), done.output
+
+
+class Weighted(lightning.Scheduled):
+    def on_train_batch_start(self, *_):
+        self.hparams.weight = 0.5 if self.global_step >= 3 else 1.0
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.hparams.weight
+
+
+def test_what_a_frameworks_loss_reads_is_recorded(tmp_path, monkeypatch):
+    monkeypatch.setattr(lightning, "Scheduled", Weighted)
+    with_lightning(tmp_path / "a")
+    transformers.run(tmp_path / "b", {"label_smoothing_factor": 0.0, "max_steps": 1})
+    assert read_run(tmp_path / "a").noted("reads")[1] == (4, {"hparams.weight": 0.5})
+    [(_, reads)] = read_run(tmp_path / "b").noted("reads")
+    assert reads["TrainingArguments.label_smoothing_factor"] == 0
 
 
 def test_a_fit_by_epochs_shows_no_number_of_planned_steps(tmp_path):

@@ -27,6 +27,7 @@ def train(directory, stop=None):
         for step in run:
             step.log(train=step.update(learner, lambda x: ss.Mean((model(x) - 1) ** 2)))
             if step.every(4):
+                run.evaluate(data, lambda x: ss.Mean(model(x)))
                 step.save("best", by=step.number)
             if step.number == stop:
                 break
@@ -44,4 +45,8 @@ def test_it_resumes_into_the_unbroken_run(tmp_path, capsys):
     [gaps] = result.gaps
     assert (gaps.steps.tolist(), gaps.has_directions) == ([*range(1, 9)], True)
     assert gaps.gradient.max() < 1e-5
-    assert not {"weights", "data", "config"} & {each.section for each in result.differences}
+    first, second = (dict(run.noted("evaluated"))[4] for run in (result.a, result.b))
+    assert (len(first), first) == (23, second)
+    assert not {"weights", "data", "config", "options"} & {
+        each.section for each in result.differences
+    }

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import default_collate
 
 import samestep as ss
 
@@ -85,6 +86,8 @@ CHANGES = [
     "shorter",
     "late schedule",
     "late loss",
+    "late class weights",
+    "late collate",
     "late data",
     "late freeze",
     "late reset",
@@ -110,6 +113,15 @@ class Data:
     def relabel(self):
         """A tenth of the samples."""
         self.y[::10] = [(y + 1) % 5 for y in self.y[::10]]
+
+
+class Collate:
+    merges = False
+    """Whether class 4 becomes class 3."""
+
+    def __call__(self, samples):
+        x, y = default_collate(samples)
+        return x, y - (y == 4).long() if self.merges else y
 
 
 def optimizer_for(model, kind, rate, change):
@@ -154,7 +166,9 @@ def train(
     groups = {"norm_group": 4} if samples == "images" else {}
     order = seed + 100 * (change == "order")
     plan = ss.Plan(len(data), batch_size=24, steps=steps, seed=order, **groups)
-    smoothing = 0.01 if change == "smoothing 1%" else 0.0
+    # No function of the run mentions `change`, whose value the record would then give away.
+    smoothing, scale = 0.01 * (change == "smoothing 1%"), 1 + (change == "loss scale")
+    weights, collate = torch.ones(20), Collate()
 
     def terms(batch, smoothing):
         with around_forward():
@@ -162,13 +176,13 @@ def train(
         return F.cross_entropy(logits, batch[1], reduction="none", label_smoothing=smoothing)
 
     def loss(batch):
-        return ss.Mean(terms(batch, smoothing) * (2 if change == "loss scale" else 1))
+        return ss.Mean(terms(batch, smoothing) * weights[batch[1]] * scale)
 
     def scores(batch):
         right = model(batch[0]).argmax(-1) == batch[1]
         return {"loss": ss.Mean(terms(batch, 0.0)), "accuracy": ss.Mean(right.float())}
 
-    options = {"audit": False, "progress": False} | options
+    options = {"audit": False, "progress": False, "collate": collate} | options
     state = {"net": learner}
     if plateau:
         state["plateau"] = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.99, 0)
@@ -176,6 +190,10 @@ def train(
         for step in run:
             if step.number == late and change == "late loss":
                 smoothing = 0.1
+            elif step.number == late and change == "late class weights":
+                weights[0] = 1.5
+            elif step.number == late and change == "late collate":
+                collate.merges = True
             elif step.number == late:
                 change_midway(change, model, optimizer, data)
             step.log(train=step.update(learner, loss), **log(step) if log else {})

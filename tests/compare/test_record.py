@@ -71,7 +71,7 @@ def test_rows_hold_what_each_update_used(tmp_path):
     assert rows["norm"].tolist() == [each["grad_norm"] for each in results]
     np.testing.assert_allclose(rows["settings"][:, 0].T, [0.1 * 0.9 ** np.arange(70)] * 3, 1e-6)
     assert rows["size"][:4].tolist() == [20, 20, 10, 20]
-    assert np.flatnonzero(rows["contents"]).tolist() == [0, 1, 2, 3]
+    assert np.flatnonzero(rows["contents"]).tolist() == [*range(8), *range(15, 70, 8)]
     [attempt] = files.read_attempts(tmp_path)
     assert attempt["end"] == {"step": 70, "error": None}
     assert attempt["optimizer"]["momentum"] == 0.9
