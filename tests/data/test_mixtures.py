@@ -4,6 +4,7 @@ import hashlib
 import json
 import tracemalloc
 from collections import Counter
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -93,6 +94,76 @@ def test_many_sources(kind, stages):
     steps = all_steps(Plan(sizes, mix=mix, batch_size=601, steps=40))
     assert worst_gap(sizes, mix, steps) < 1.6
     assert_whole_passes(sizes, steps)
+
+
+def exact_gap(mix, sources):
+    """As `worst_gap`, in fractions, for steps of one sample."""
+    owed, worst = Counter(), 0
+    for number, chosen in enumerate(sources, 1):
+        weights = at(mix, number)
+        assert weights[chosen]
+        owed.update({n: Fraction(each, sum(weights)) for n, each in enumerate(weights) if each})
+        owed[chosen] -= 1
+        worst = max(worst, *map(abs, owed.values()))
+    return worst
+
+
+def single_samples(mix, steps):
+    return Plan([1] * len(mix[1]), mix=mix, batch_size=1, steps=steps)
+
+
+def contrived(keeps_those_that_gave, first=1):
+    """From step `first`, each stage keeps the half that the order has left furthest off."""
+    kept, mix = set(range(64)), {1: [1] * 64}
+    while len(kept) > 1:
+        mix[first] = [int(n in kept) for n in range(64)]
+        stop = first + len(kept) // 2
+        gave = set(np.concatenate(all_steps(single_samples(mix, stop - 1))[first - 1 :]))
+        kept, first = kept & gave if keeps_those_that_gave else kept - gave, stop
+    return mix | {first: [1 + n % 7 for n in range(64)]}
+
+
+@pytest.mark.parametrize("keeps_those_that_gave", [False, True])
+def test_stages_that_are_built_against_the_order(keeps_those_that_gave):
+    """Each would add half a sample to the gap of an order that does not look ahead."""
+    mix = contrived(keeps_those_that_gave)
+    assert exact_gap(mix, np.concatenate(all_steps(single_samples(mix, 200)))) < 2
+
+
+def test_pairs_of_sources_that_are_equally_far_off():
+    """The carpool problem: this takes any order that does not look ahead as far as one likes."""
+    mix, owed = {}, np.zeros(10, int)
+    while pairs := [(a, b) for a in range(10) for b in range(a) if owed[a] == owed[b]]:
+        mix[len(mix) + 1] = [int(n in pairs[0]) for n in range(10)]
+        owed[list(pairs[0])] += 1, -1
+    assert abs(owed).max() / 2 > 2
+    assert exact_gap(mix, np.concatenate(all_steps(single_samples(mix, len(mix) + 9)))) < 2
+
+
+def test_long_stages_after_ones_that_it_looks_ahead_to():
+    mix, random = contrived(False), np.random.RandomState(0)
+    for nth, kind in enumerate(HARD):
+        mix[100 + 2500 * nth] = random.permutation(HARD[kind](64, random))
+    plan = single_samples(mix, 13_000)
+    assert membership(spec_of(plan))["looks_ahead"][0] < 100
+    assert worst_gap([1] * 64, mix, steps := all_steps(plan)) < 2
+    assert single_samples(mix, 13_000).samples(9_999) == steps[9_998]
+
+
+def test_a_resume_is_refused_only_if_looking_ahead_reaches_its_steps():
+    mix = contrived(False, first=129)
+    few = {first: mix[first] for first in sorted(mix)[:4]}
+    old, new = (single_samples(each, 200) for each in (few, mix))
+    first = min(membership(spec_of(plan))["looks_ahead"][0] for plan in (old, new))
+    assert 128 < first < max(few)
+    assert all_steps(old)[: first - 1] == all_steps(new)[: first - 1]
+    assert old.samples(first) != new.samples(first)
+    for before, after in [(old, new), (new, old)]:
+        saved = json.loads(json.dumps(membership(spec_of(before))))
+        assert not plan_changes(saved, spec_of(before), 190, "")
+        assert not plan_changes(saved, spec_of(after), first - 1, "")
+        [line] = plan_changes(saved, spec_of(after), first, "")
+        assert f"change the order from step {first} on" in line
 
 
 def test_stages_of_one_step_do_not_starve_a_small_source():
@@ -232,7 +303,8 @@ def test_the_orders_are_pinned():
     ]
     weights = [10**7 // n**2 for n in range(1, 101)]
     stored.append(Plan([10**7] * 100, mix=weights, batch_size=5000, steps=10**6).samples(654_321))
-    assert hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:16] == "3cf38e0497f1396a"
+    stored.append(all_steps(single_samples(contrived(False), 99)))
+    assert hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:16] == "3a468b672e8c0224"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from samestep.data.ramp import Ramp, Staged
 
 _STAGED = ("batch_size", "batch_tokens", "mix")
 # These are stored only where they are used.
-_UNUSED = {"epoch_size": None, "mix": None, "shuffle_buffer": None}
+_UNUSED = {"epoch_size": None, "mix": None, "shuffle_buffer": None, "looks_ahead": None}
 
 
 def plan_changes(
@@ -21,6 +21,7 @@ def plan_changes(
     its last sources, if they have had no share.
     """
     old, new = _readable(_UNUSED | dict(saved)), _readable(_UNUSED | membership(plan))
+    looks_ahead = old.pop("looks_ahead"), new.pop("looks_ahead")
     groups = old.get("norm_group"), plan.norm_group
     if all(group is None or group >= plan.most_rows for group in groups):
         old.pop("norm_group", None)  # A group that holds any step is as good as none.
@@ -47,6 +48,14 @@ def plan_changes(
             later.append((line, Ramp(stages)))
     if lines or not done:
         return lines  # The old ramp may not even suit the new data.
+    if looks_ahead[0] != looks_ahead[1]:
+        first = min(each[0] for each in looks_ahead if each)
+        if first <= done:
+            return [
+                f"{subject}later stages change the order from step {first} on, since the old or "
+                "the new ones keep every source within 2 samples of its share only if it looks "
+                "ahead to them (keep the stages, or let fewer sources come and go)"
+            ]
     return [
         f'{line}, which changes what `tail="drop"` leaves out of the epoch of step {done}'
         for line, ramp in later

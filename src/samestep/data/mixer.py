@@ -102,8 +102,8 @@ class TokenMixer:
             key=lambda source: (self._owed[source] + self._shares[source] * (now + 1), -source),
         )
 
-    def take(self, source: int, tokens: int, *, is_last: bool = False) -> None:
-        """The source just named has given a sample of this length; with `is_last`, its last."""
+    def take(self, source: int, tokens: int) -> None:
+        """The source just named has given a sample of this length."""
         if self._overdue:
             self._overdue.remove(source)
         elif self._behind:
@@ -113,8 +113,7 @@ class TokenMixer:
             heapify(self._ahead)
         self._tokens += tokens
         self._owed[source] -= tokens * WHOLE
-        if not is_last:
-            heappush(self._ahead, (self._falls_behind(source), source))
+        heappush(self._ahead, (self._falls_behind(source), source))
         if tokens > self._longest:
             self._longest = tokens
             self._queue([*self._overdue, *(source for _, source in self._ahead + self._behind)])

@@ -19,6 +19,7 @@ from samestep.data.order import shuffled
 from samestep.data.ramp import Ramp, Staged
 from samestep.data.sample_mixer import SampleMixer
 from samestep.data.schedule import Span
+from samestep.data.turns import ordinals_of
 from samestep.rng.keys import Purpose, key, keys
 
 _READ_AHEAD = 1 << 12
@@ -82,9 +83,11 @@ class _Mixed:
 class SampleMixture(_Mixed):
     """Shares of samples: any step in constant time and memory."""
 
-    def __init__(self, sources: Sources, mix: Staged[Shares], ramp: Ramp) -> None:
+    def __init__(
+        self, sources: Sources, mix: Staged[Shares], ramp: Ramp, mixer: SampleMixer
+    ) -> None:
         super().__init__(sources, mix, ramp, sources.sizes)
-        self._mixer = SampleMixer(mix, ramp)
+        self._mixer = mixer
         self._first, self._ahead = 0, np.empty(0, np.int64)
 
     def samples_before(self, step: int) -> int:
@@ -101,10 +104,7 @@ class SampleMixture(_Mixed):
 
     def _indices(self, start: int, stop: int) -> Integers:
         before, sources = self._mixer.counts(start), self._mixer.sources(start, stop)
-        counts = np.bincount(sources, minlength=len(before))
-        ranks = np.empty_like(sources)
-        ranks[np.argsort(sources, kind="stable")] = np.arange(len(sources))
-        return self._sources.indices(sources, ranks + (before - counts.cumsum() + counts)[sources])
+        return self._sources.indices(sources, before[sources] + ordinals_of(sources))
 
 
 class _Mark(NamedTuple):

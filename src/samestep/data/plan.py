@@ -22,6 +22,7 @@ from samestep.data.plan_arguments import (
     require_one,
 )
 from samestep.data.ramp import Ramp
+from samestep.data.sample_mixer import SampleMixer
 from samestep.data.schedule import SampleSchedule, TokenSchedule
 from samestep.data.seen import Schedule, Seen
 from samestep.data.streams.schedule import StreamSchedule
@@ -235,6 +236,7 @@ class PlanSpec:
         self._require_budget()
         if self.epochs is None:
             self.steps = whole_number("steps", steps)
+        self.mixer = SampleMixer(self.mix, self.ramp) if self.mix and self.batch_size else None
         self.schedule = self._make_schedule(self.ramp)
         if self.epochs is not None:
             self.steps = self.schedule.steps_before(self.epochs)
@@ -329,8 +331,9 @@ class PlanSpec:
         lengths = self.lengths if self.batch_tokens else None
         if self.mix is not None:
             sources = Sources(self.sizes, self.seed, shuffle=self.shuffle)
-            if lengths is None:
-                return SampleMixture(sources, self.mix, ramp)
+            if self.mixer:
+                return SampleMixture(sources, self.mix, ramp, self.mixer)
+            assert lengths is not None
             return TokenMixture(sources, self.mix, ramp, lengths)
         order = Order(self.epoch_size, self.seed, self.shuffle, self.weights)
         if lengths is None:
@@ -395,6 +398,9 @@ def membership(plan: PlanSpec, sources: int | None = None) -> dict[str, Any]:
         )
         if lengths is not None and len(sizes) <= _SOURCES_SPELLED_OUT:
             stored["lengths"] = list(map(digest, np.split(lengths, np.cumsum(sizes))[:-1]))
+        if plan.mixer and (quotas := plan.mixer.quotas):
+            first, counts = plan.mix.firsts[min(quotas)], np.stack(list(quotas.values()))
+            stored["looks_ahead"] = [first, digest(counts)]
     return stored
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from samestep.data.mixer import Debts, TokenMixer
 from samestep.data.mixture import Sources
 from samestep.data.plan import PlanSpec
-from samestep.data.sample_mixer import SampleMixer
 from samestep.data.schedule import Span
 from samestep.data.source import dataset_size
 from samestep.data.streams.cursor import Cursor
@@ -46,7 +45,7 @@ class Reader:
         self._extents = [
             each.shards.extent(ranks) if isinstance(each, Cursor) else {} for each in self._cursors
         ]
-        self._mixer = SampleMixer(plan.mix, plan.ramp) if plan.mix and plan.batch_size else None
+        self._mixer = plan.mixer
         self.held = Held(
             [
                 each.__getitem__ if size else as_stream(each).decode

@@ -1,0 +1,76 @@
+"""How many samples each source gives in each stage, if all stages are known.
+
+After every stage, each source's count is its share so far, rounded up or down. Checkpoints resume
+into this choice, so it never changes.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from samestep.arguments import Integers
+from samestep.data.mixer import WHOLE, Shares
+
+
+def quotas_of(stages: Sequence[Shares], lengths: Sequence[int]) -> list[Integers]:
+    """For all but the last stage, which has no length.
+
+    A sample that is earned over several stages is given in one of them. The parts that they earn
+    fill every stage exactly, so a matching of whole samples can too. Each stage has two slots: the
+    first is for samples that it completes. So its sources begin it with next to no debt in all.
+    """
+    quotas = np.zeros((len(stages), len(stages[0])), np.int64)
+    parts = [0] * (2 * len(stages))
+    """For each slot, the sum of the parts."""
+    shared: list[tuple[list[int], int | None]] = []
+    """Each such sample's slots, and its source."""
+    for source, shares in enumerate(zip(*stages, strict=True)):
+        earned, slots = 0, []
+        for nth, length in enumerate(lengths):
+            more = shares[nth] * length
+            if earned and earned + more >= WHOLE:
+                shared.append(([*slots, 2 * nth], source))
+                parts[2 * nth] += WHOLE - earned
+                earned, slots, more = 0, [], earned + more - WHOLE
+            quotas[nth, source], part = divmod(more, WHOLE)
+            if part:
+                slots.append(2 * nth + 1)
+                parts[2 * nth + 1] += part
+                earned += part
+        if earned:
+            shared.append(([*slots, last := len(parts) - 1 - bool(shares[-1])], source))
+            parts[last] += WHOLE - earned
+    # Both slots' room is rounded up, and a blank takes the place that is then too many.
+    shared += [([n, n + 1], None) for n in range(0, len(parts), 2) if parts[n] % WHOLE]
+    shared.sort(key=lambda sample: sample[0][-1])
+    given = _matched([slots for slots, _ in shared], [-(-each // WHOLE) for each in parts])
+    for slot, samples in enumerate(given):
+        for sample in samples:
+            if (owner := shared[sample][1]) is not None:
+                quotas[slot // 2, owner] += 1
+    return list(quotas[:-1])
+
+
+def _matched(choices: list[list[int]], room: list[int]) -> list[list[int]]:
+    """Each slot's samples. Where a sample's slots are full, a chain of others moves aside."""
+    given: list[list[int]] = [[] for _ in room]
+    for sample, own in enumerate(choices):
+        comes: dict[int, tuple[int, int | None]] = dict.fromkeys(own, (sample, None))
+        """For each slot, the sample that would move there, and from where."""
+        queue = deque(own)
+        slot = next((each for each in own if len(given[each]) < room[each]), None)
+        while slot is None:
+            for other in given[full := queue.popleft()]:
+                for each in choices[other]:
+                    if each not in comes:
+                        comes[each] = other, full
+                        queue.append(each)
+                        slot = each if len(given[each]) < room[each] else slot
+        while slot is not None:
+            moved, left = comes[slot]
+            given[slot].append(moved)
+            if left is not None:
+                given[left].remove(moved)
+            slot = left
+    return given
