@@ -1,13 +1,17 @@
 """Streams as evaluation data, against the same records in a list."""
 
+import tracemalloc
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from torch.utils.data import ChainDataset
+from torch.utils.data import ChainDataset, DataLoader
 
 import samestep as ss
+from samestep.data.streams import evaluated
+from samestep.data.streams.spilled import Spilled
 from samestep.errors import InputError
 from tests import reference
 from tests.streams.support import Records, Seekable, collate, length, record
@@ -70,6 +74,73 @@ def test_trainer_evaluates_and_predicts_on_a_stream(ranks, tmp_path):
     for processes, args in [(1, {}), (3, {}), (2, each_reads)]:
         for found in ranks(processes, predicted, tmp_path, ss.Stream, **args):
             reference.assert_close(found, expected)
+
+
+def heavy():
+    return ({"id": number, "ballast": bytes(20_000)} for number in range(1501))
+
+
+def ids_of(samples):
+    return {"ids": torch.tensor([sample["id"] for sample in samples], dtype=torch.float64)}
+
+
+def seen_by_lightning(folder):
+    import lightning
+
+    from tests.lightning_adapter.fitting import make_trainer
+
+    class Module(lightning.LightningModule):
+        def validation_step(self, batch):
+            seen.extend(batch["ids"].tolist())
+
+    seen, loader = [], DataLoader(ss.Stream(heavy), 16, collate_fn=ids_of)
+    make_trainer({"batch_size": 16}).validate(Module(), loader, verbose=False)
+    return seen
+
+
+def seen_by_trainer(folder):
+    from tests.transformers_adapter.support import tagging_trainer
+
+    class Model(torch.nn.Linear):
+        def forward(self, ids):
+            seen.extend(ids.tolist())
+            return {"logits": ids}
+
+    seen, args = [], {"per_device_eval_batch_size": 16, "remove_unused_columns": False}
+    trainer = tagging_trainer(folder, SENTENCES, args)
+    trainer.model = trainer.model_wrapped = Model(1, 1)
+    trainer.data_collator = ids_of
+    assert trainer.predict(ss.Stream(heavy)).predictions.tolist() == list(range(1501))
+    return seen
+
+
+def with_peak(see, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluated, "_STRETCH", 64)
+        see(folder)  # The imports.
+        tracemalloc.start()
+        try:
+            return see(folder), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize("see", [seen_by_lightning, seen_by_trainer])
+def test_the_adapters_hold_little_of_a_long_stream(see, ranks, tmp_path):
+    pytest.importorskip("lightning" if see is seen_by_lightning else "transformers")
+    seen, peaks = zip(*ranks(3, with_peak, see, tmp_path), strict=True)
+    assert set(chain(*seen)) == set(range(1501))
+    assert see is seen_by_trainer or sum(map(len, seen)) == 1501  # Trainer's is in its output.
+    assert max(peaks) < 1501 * 20_000 / 4
+
+
+def test_workers_read_a_pass_that_is_in_a_file():
+    spilled = Spilled()
+    spilled.extend([(0, b"a"), (0, b"")])
+    spilled.extend([(2, b"bcd")])
+    # As for a worker that is spawned.
+    for copy in (spilled, ForkingPickler.loads(ForkingPickler.dumps(spilled))):
+        assert [copy[n] for n in (2, 0, 1)] == [(2, b"bcd"), (0, b"a"), (0, b"")]
 
 
 def of_trl(folder, method, is_streamed):

@@ -60,7 +60,7 @@ def open_streams(
 def held_loader(
     loader: Any, dataset: Any, rows: int, comm: Communicator, most: int | None = None
 ) -> DataLoader[Any]:
-    """Like `loader`, on one pass over a stream, which it holds. Every rank must call.
+    """Like `loader`, on one pass over a stream, read beforehand. Every rank must call.
 
     A framework's evaluation must know its batches first. With `most`, only so many are read.
     """

@@ -16,6 +16,7 @@ from samestep.data.source import dataset_size
 from samestep.data.streams.held import Held
 from samestep.data.streams.lane import Lane, Measure, Place
 from samestep.data.streams.shards import Ranks, Shards, empty, ranks_differ
+from samestep.data.streams.spilled import Spilled
 from samestep.data.streams.stream import Stream, as_stream, is_stream, sources_in
 from samestep.errors import InputError, say
 from samestep.rng.keys import Purpose, key
@@ -59,9 +60,14 @@ class EvaluatedStream:
         return np.array(self._lengths, np.int64) if self._measure else None
 
     def hold_all(self) -> None:
-        """Every rank must call."""
-        while self._read(len(self.held)):
-            pass
+        """In a file, if there is more than one stretch. Every rank must call."""
+        if len(self.held) == _STRETCH:
+            spilled, lengths = Spilled(), []
+            for _ in self.stretches():
+                spilled.extend(self.held.records.values())
+                lengths += self._lengths
+            self.held.records, self.held.size = spilled, len(spilled)  # type: ignore[assignment]
+            self._lengths = lengths
         self.require_same()
 
     def stretches(self) -> Generator[tuple[int, int], None, None]:
