@@ -3,11 +3,14 @@
 import json
 import logging
 import pickle
+import random
 import time
 from collections import deque
+from difflib import SequenceMatcher
 from functools import partial
 from itertools import chain, count, cycle, islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import ChainDataset, IterableDataset
@@ -15,7 +18,7 @@ from torch.utils.data import ChainDataset, IterableDataset
 import samestep as ss
 from samestep.data.streams import compat, evaluated
 from samestep.data.streams.shards import Shards
-from samestep.errors import InputError
+from samestep.errors import CheckpointError, InputError
 from tests.streams import support
 from tests.streams.support import Records, Seekable, record, steps_of
 from tests.streams.test_run import mean_id, no_warning, reads_of
@@ -231,13 +234,141 @@ class InACount(Passing):
                 yield each
 
 
-@pytest.mark.parametrize("kind", [InALocal, InAnAttribute, InAHelper, InACount])
+class InAFlag(Passing):
+    def __iter__(self):
+        seen = False
+        for each in self.data:
+            if each["id"] == 7:
+                seen = True
+            if each["id"] < 1000 or seen:
+                yield each
+
+
+class InAnAttributesFlag(Passing):
+    seen = None
+
+    def __iter__(self):
+        self.seen = None
+        for each in self.data:
+            self.seen = "seven" if each["id"] == 7 else self.seen
+            yield record(1499) if each["id"] == 1000 and not self.seen else each
+
+
+class InADict(Passing):
+    def __init__(self, data):
+        super().__init__(data)
+        self.seen = {"seven": False}
+
+    def __iter__(self):
+        self.seen["seven"] = False
+        for each in self.data:
+            self.seen["seven"] |= each["id"] == 7
+            if each["id"] != 1000 or self.seen["seven"]:
+                yield each
+
+
+class InAPeriod(Passing):
+    def __iter__(self):
+        for seen, each in enumerate(self.data, 1):
+            if seen % 900:
+                yield each
+
+
+class InAGenerator(Passing):
+    make = staticmethod(random.Random)
+
+    def __iter__(self):
+        seen = self.make(0)
+        for each in self.data:
+            if seen.random() < 0.5 or each["id"] < 1000:
+                yield each
+
+
+class InNumPysGenerator(InAGenerator):
+    make = staticmethod(np.random.default_rng)
+
+
+class InALibrarysObject(Passing):
+    def __iter__(self):
+        seen = SequenceMatcher(None, "seven", "")
+        for each in self.data:
+            if each["id"] == 7:
+                seen.set_seq2("seven")
+            if each["id"] != 1000 or seen.ratio():
+                yield each
+
+
+OMITTING = [InALocal, InAnAttribute, InAHelper, InACount, InAFlag, InAnAttributesFlag, InADict]
+OMITTING += [InAPeriod, InAGenerator, InNumPysGenerator, InALibrarysObject]
+
+
+@pytest.mark.parametrize("kind", OMITTING)
 def test_a_state_that_omits_what_the_reading_has_gathered_is_not_trusted(kind, ranks, tmp_path):
     make, plan = partial(kind, Seekable(1500)), {"batch_size": 70, "steps": 20}
     found = ranks(2, steps_of, make, stop=6, run={"directory": tmp_path}, **plan)[1]
     with pytest.warns(ss.SamestepWarning, match="lacks what `seen` held"):
         found |= steps_of(make, run={"directory": tmp_path}, **plan)
     assert found == plain_steps(make(), **plan)
+
+
+class Drawing(Passing):
+    """Its generator outlives a reading, and decides nothing before record 1,000."""
+
+    def __init__(self, is_saved):
+        super().__init__(Seekable(1500))
+        self.rng, self.is_saved = np.random.RandomState(0), is_saved
+
+    def __iter__(self):
+        return (each for each in self.data if self.rng.rand() < 0.5 or each["id"] < 1000)
+
+    def state_dict(self):
+        return super().state_dict() | ({"rng": self.rng.get_state()} if self.is_saved else {})
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        if self.is_saved:
+            self.rng.set_state(state["rng"])
+
+
+def test_a_generator_that_outlives_a_reading_must_be_in_the_state(tmp_path):
+    plan, saved, omitted = {"batch_size": 60, "steps": 20}, *(partial(Drawing, n) for n in (1, 0))
+    found = steps_of(saved, stop=6, run={"directory": tmp_path / "saved"}, **plan)
+    with no_warning():
+        found |= steps_of(saved, run={"directory": tmp_path / "saved"}, **plan)
+    assert found == plain_steps(saved(), **plan)
+    steps_of(omitted, stop=6, run={"directory": tmp_path}, **plan)
+    with pytest.warns(ss.SamestepWarning), pytest.raises(CheckpointError, match="draws from `rng`"):
+        steps_of(omitted, run={"directory": tmp_path}, **plan)
+
+
+class ByFileAndLine(IterableDataset):
+    """A complete state. Its local variables count from where the reading began."""
+
+    file = line = 0
+
+    def __iter__(self):
+        start, began = self.line, time.monotonic()
+        for file in range(self.file, 2):
+            for nth, number in enumerate(range(750 * file + start, 750 * file + 750)):
+                self.file, self.line = file, start + nth + 1
+                if nth % 100 == 0:
+                    logging.getLogger(__name__).debug("%f", time.monotonic() - began)
+                yield record(number)
+            start = 0
+        self.file = self.line = 0
+
+    def state_dict(self):
+        return {"at": [self.file, self.line]}
+
+    def load_state_dict(self, state):
+        self.file, self.line = state["at"]
+
+
+def test_where_a_reading_began_is_no_omitted_state(tmp_path):
+    found = steps_of(ByFileAndLine, stop=6, run={"directory": tmp_path}, **PLAN)
+    with no_warning():
+        found |= steps_of(ByFileAndLine, run={"directory": tmp_path}, **PLAN)
+    assert found == plain_steps(Records(1500), **PLAN)
 
 
 class Complete(Passing):

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.data.order import permutation
-from samestep.data.streams.inside import Sizes
+from samestep.data.streams.fingerprints import UNKNOWN
+from samestep.data.streams.inside import OUTLIVES, Fingerprints
 from samestep.data.streams.lane import Chunk, Lane, Measure, Place, Progress
 from samestep.data.streams.shards import Ranks, Shards, empty, ranks_differ
-from samestep.errors import InputError, raised_on_all_ranks, say, warn
+from samestep.errors import CheckpointError, InputError, raised_on_all_ranks, say, warn
 from samestep.rng.generators import preserved
 from samestep.rng.keys import key, keys
 
@@ -82,7 +83,7 @@ class Cursor:
     def position(self) -> Any:
         if not self._records:
             return None
-        return [self._mark, self._taken, self._checksum, self._remembers, *self._sizes]
+        return [self._mark, self._taken, self._checksum, self._remembers, *self._fingerprints]
 
     def close(self) -> None:
         for lane in self._lanes:
@@ -93,7 +94,7 @@ class Cursor:
         if position is None:
             self._go_to(Mark(places=(Place(),) * self._width))
             return True
-        (passes, offset, saved, whole), taken, checksum, remembers, *sizes = position
+        (passes, offset, saved, whole), taken, checksum, remembers, *fingerprints = position
         places = tuple(Place(*place) for place in saved)
         if len(places) != self._width:
             return False
@@ -103,7 +104,7 @@ class Cursor:
             return bool(self._checksum == checksum)
         self._go_to(mark := Mark(passes, offset, places, tuple(whole)))
         self._read_round()
-        if any(place.state for place in places) and (fault := self._fault(checksum, sizes)):
+        if any(place.state for place in places) and (fault := self._fault(checksum, fingerprints)):
             if self._ranks.rank == 0:
                 warn(
                     f"After `load_state_dict`, {self.shards.name} {fault}. It is read forward "
@@ -111,21 +112,40 @@ class Cursor:
                 )
             self._go_to(mark._replace(places=tuple(each._replace(state=None) for each in places)))
             self._read_round()
+            self._require_same_generators(fingerprints)
         self._taken = taken
         return bool(self._checksum == checksum)
 
-    def _fault(self, checksum: int, sizes: list[Sizes]) -> str | None:
+    def _fault(self, checksum: int, fingerprints: list[Fingerprints]) -> str | None:
         """Of a seek, once the round after it has been read."""
         if self._checksum != checksum:
             return "did not go on where it had been, as when it has a shuffle buffer of its own"
+        pairs = zip(self._mark.places, fingerprints, strict=False)
+        names = self._differing([old if place.state else {} for place, old in pairs])
+        return f"lacks what `{names[-1]}` held, which its `state_dict` omits" if names else None
+
+    def _differing(self, fingerprints: list[Fingerprints]) -> list[str]:
+        """The names whose values are not what they were at the round's end, on any rank."""
         own = [
             name
-            for place, old, new in zip(self._mark.places, sizes, self._sizes, strict=False)
+            for old, new in zip(fingerprints, self._fingerprints, strict=False)
             for name in old
-            if place.state and new.get(name, old[name]) != old[name]
+            if UNKNOWN in old[name] or new.get(name, old[name]) != old[name]
         ]
-        names = list(chain(*self._ranks.exchange(f"seeking in {self.shards.name}", own)))
-        return f"lacks what `{min(names)}` held, which its `state_dict` omits" if names else None
+        return sorted(chain(*self._ranks.exchange(f"seeking in {self.shards.name}", own)))
+
+    def _require_same_generators(self, fingerprints: list[Fingerprints]) -> None:
+        """Reading forward does not bring back one that outlives a reading."""
+        names = [name for name in self._differing(fingerprints) if name.startswith(OUTLIVES)]
+        if names:
+            raise raised_on_all_ranks(
+                CheckpointError(
+                    f"{self.shards.name.capitalize()} draws from `{names[0].lstrip(OUTLIVES)}`, "
+                    "which outlives a reading and is not in its `state_dict`, so a resume would "
+                    "give other records. Put its state there, or make it anew in `__iter__`. Then "
+                    "load only the weights, and start a new run."
+                )
+            )
 
     def _read_up_to(self, mark: Mark) -> None:
         """It goes on from where it is, so the stream's functions see what they saw before."""
@@ -154,7 +174,7 @@ class Cursor:
     def _go_to(self, mark: Mark) -> None:
         self.close()
         self._mark = self._next = mark
-        self._sizes: list[Sizes] = []
+        self._fingerprints: list[Fingerprints] = []
         """For each lane, at the round's end."""
         self._records: list[bytes] = []
         self._lengths: list[int] = []
@@ -193,7 +213,9 @@ class Cursor:
         ends = tuple(chunks[n].end if n in chunks else old for n, old in enumerate(mark.places))
         self._mark, self._records, self._lengths = mark, records, lengths
         self._next = mark._replace(offset=mark.offset + len(records), places=ends)
-        self._sizes = [chunks[n].sizes if n in chunks else {} for n in range(self._width)]
+        self._fingerprints = [
+            chunks[n].fingerprints if n in chunks else {} for n in range(self._width)
+        ]
         self._checksum = zlib.crc32(repr([end[:4] for end in ends]).encode())
 
     def _chunks(self, counts: dict[int, int]) -> dict[int, Chunk]:

@@ -4,30 +4,42 @@ That tells whether a seek has left something behind, and whether another reading
 """
 
 import gc
-import zlib
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from itertools import cycle
 from queue import Queue
 from threading import Thread
-from types import CellType, FrameType, GeneratorType
+from types import CellType, CodeType, FrameType, GeneratorType
 from typing import Any
 
 import numpy as np
 
+from samestep.data.readings import SCALARS
 from samestep.data.streams import compat
-from samestep.data.streams.memory import MOVING, Reach, attribute, is_entered, mark_of
+from samestep.data.streams.fingerprints import (
+    GENERATORS,
+    UNKNOWN,
+    of_collection,
+    of_generator,
+    of_object,
+    of_scalar,
+)
+from samestep.data.streams.memory import MOVING, Reach, attribute, is_entered, mark_of, may_remember
+from samestep.data.streams.steering import Steering, steering_in
 from samestep.data.streams.uses import Uses, has_opcode
 from samestep.data.watch import is_library
 
-Sizes = dict[str, list[int]]
+Fingerprints = dict[str, list[int]]
+Earlier = dict[int, tuple[Any, int | None]]
+"""By id, an object and its size or fingerprint."""
+OUTLIVES = "*"
+"""Marks a random generator that was made before the reading, and that it has drawn from."""
 
 _PIPELINES = ("torchdata.", "torch.utils.data.", "samestep.data.streams.stream")
-_COMPARED_BYTES = 1 << 16
 
 
 class Inside(Reach):
-    """As it is now, from an iterable and its iterator. `sizes` needs the locals `by_name`."""
+    """As it is now, from an iterable and its iterator. `fingerprints` needs `by_name`."""
 
     def __init__(self, *roots: Any, by_name: bool = False) -> None:
         self._by_name = by_name
@@ -36,29 +48,56 @@ class Inside(Reach):
         self.owners: dict[int, Any] = {id(each): each for each in roots if is_entered(each)}
         """By id, the user's objects that may have the position."""
         self._has_threads = False
+        self._steering = Steering()
         super().__init__(roots)
 
-    def filled(self) -> dict[int, Any]:
-        """By id, the collections that hold something. Before a reading, those outlive it."""
-        values = (get() for name, get in self.variables if name not in self.uses.cleared)
-        return {id(each): each for each in values if isinstance(each, set | dict | list) and each}
+    def earlier(self) -> Earlier:
+        """Before a reading, what outlives it: collections that hold something, and generators."""
+        found = Earlier()
+        for name, value_of in self.variables:
+            if isinstance(value := value_of(), GENERATORS):
+                found[id(value)] = value, of_generator(value)
+            elif isinstance(value, set | dict | list) and value and name not in self.uses.cleared:
+                found[id(value)] = value, len(value)
+        return found
 
-    def sizes(self, earlier: dict[int, Any]) -> Sizes:
-        """Of what its code gathers and looks up, and of the counts that it compares."""
-        uses, found = self.uses, Sizes()
+    def fingerprints(self, earlier: Earlier) -> Fingerprints:
+        """Of what its code changes, and lets decide its records."""
+        found = Fingerprints()
         # A thread that reads ahead is never twice at the same place.
         for name, value_of in () if self._has_threads else self.variables:
             value = value_of()
-            is_changed = name in uses.changed or name in uses.varied
-            if name not in uses.read or id(value) in earlier:
-                continue
-            if type(value) is int:
-                size = value if is_changed and name in uses.compared else None
-            else:
-                size = _size(value) if is_changed or isinstance(value, set) else None
-            if size is not None:
-                found.setdefault(name, []).append(size)
-        return {name: sorted(sizes) for name, sizes in found.items()}
+            was = earlier[id(value)][1] if id(value) in earlier else None
+            if name in self._steering.used and (now := self._of(name, value, was)) is not None:
+                found.setdefault(name, []).append(now)
+                if isinstance(value, GENERATORS) and was not in (None, now):
+                    found.setdefault(OUTLIVES + name, []).append(now)
+        return {name: sorted(numbers) for name, numbers in found.items()}
+
+    def _of(self, name: str, value: Any, was: int | None) -> int | None:
+        uses, steering = self.uses, self._steering
+        is_changed = name in uses.changed or name in uses.varied
+        if isinstance(value, GENERATORS):
+            return of_generator(value)
+        if type(value := value.item() if isinstance(value, np.generic) else value) in SCALARS:
+            is_changed |= name in uses.assigned or name in steering.carried
+            is_position = type(value) is int
+            is_tested = name in steering.tested or not is_position
+            return of_scalar(value) if is_changed and is_tested else None
+        if may_remember(value) and not isinstance(value, bytearray):
+            if (
+                number := of_object(value, only_if_small=not is_changed)
+            ) is not None or not is_changed:
+                return number
+            return UNKNOWN if (size := of_collection(value)) is None else size
+        if was is not None and (isinstance(value, set) or len(value) != was):
+            return None  # It has grown over all readings, as a cache does.
+        return of_collection(value) if is_changed or isinstance(value, set) else None
+
+    def _enter_code(self, code: CodeType, space: Mapping[str, Any]) -> None:
+        super()._enter_code(code, space)
+        if self._by_name:
+            self._steering = self._steering.joined(steering_in(code))
 
     def _inside(self, value: Any, is_root: bool) -> list[Any]:
         kind = type(value)
@@ -113,17 +152,6 @@ def position_in(owner: Any, uses: Uses) -> Any:
 
 def _may_have(owner: Any, name: str) -> bool:
     return name in getattr(owner, "__dict__", ()) or hasattr(type(owner), name)
-
-
-def _size(value: Any) -> int | None:
-    if isinstance(value, bytearray):  # As the bits of a Bloom filter, these never grow.
-        return zlib.crc32(value[:_COMPARED_BYTES])
-    if isinstance(value, np.ndarray):
-        return int(np.count_nonzero(value.flat[:_COMPARED_BYTES]))
-    try:
-        return len(value) if isinstance(value, Sized) else None
-    except TypeError:  # A tensor with no dimensions, or a progress bar with no total.
-        return None
 
 
 def _is_opaque(value: Any) -> bool:

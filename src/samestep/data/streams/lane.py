@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from samestep.arguments import whole_number
-from samestep.data.streams.inside import Sizes
+from samestep.data.streams.inside import Fingerprints
 from samestep.data.streams.reading import Reading
 from samestep.data.streams.records import Freezer, checksum_of
 from samestep.data.streams.shards import Shards
@@ -41,8 +41,8 @@ class Chunk(NamedTuple):
     end: Place
     firsts: dict[int, list[int]]
     """For each shard that it began, the checksum of the first record, if there is one."""
-    sizes: Sizes
-    """Of what the open reading has gathered by the end."""
+    fingerprints: Fingerprints
+    """Of what the open reading holds at the end."""
 
 
 def length_of(measure: Measure, record: Any) -> int:
@@ -110,8 +110,8 @@ class Lane:
                 nth, offset, checksum, finished = nth + 1, 0, 0, finished + checksum
                 self.close()
         self._place = Place(nth, offset, checksum, finished, self._state())
-        sizes = self._reading.sizes if self._reading else {}
-        return Chunk(records, lengths, self._place, firsts, sizes)
+        fingerprints = self._reading.fingerprints if self._reading else {}
+        return Chunk(records, lengths, self._place, firsts, fingerprints)
 
     def why_endless(self) -> str | None:
         return self._reading.why_endless() if self._reading else None

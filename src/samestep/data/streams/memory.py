@@ -38,6 +38,7 @@ _FORGETFUL = {
     *("fasttext", "kenlm", "regex", "_regex", "re2"),
     *("logging", "loguru", "structlog", "datetime", "decimal", "fractions", "enum"),
 }
+_DATA = {"datasets", "pyarrow", "pandas", "polars", "numpy", "torch", "torchdata", "fsspec", "tqdm"}
 # A longer collection is taken for data, and only its length is followed.
 _ITEMS, _DEPTH = 16, 2
 
@@ -77,10 +78,20 @@ def _is_kept(name: str, value: Any, uses: Uses, *, is_filter: bool) -> bool:
         return False
     if is_changed:  # A Bloom filter's `add` also answers.
         return is_read or hasattr(value, "__contains__")
-    if any(str(base.__module__).partition(".")[0] in _FORGETFUL for base in type(value).__mro__):
+    if _comes_from(value, _FORGETFUL):
         return False
     # What a filter asks may be an index or a database that it fills. For a `map` that is rare.
     return is_filter or (isinstance(value, MOVING) and not hasattr(value, "write"))
+
+
+def may_remember(value: Any) -> bool:
+    """Whether it is a library's object whose answers may follow what it was asked before."""
+    is_plain = isinstance(value, _CONSTANT + _CODE + COLLECTIONS + MOVING) or is_entered(value)
+    return not (is_plain or is_stateful(value) or _comes_from(value, _FORGETFUL | _DATA))
+
+
+def _comes_from(value: Any, packages: set[str]) -> bool:
+    return any(str(base.__module__).partition(".")[0] in packages for base in type(value).__mro__)
 
 
 def is_entered(value: Any) -> bool:

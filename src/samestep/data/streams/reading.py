@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from samestep.data.streams import compat, states
-from samestep.data.streams.inside import Inside, Sizes, position_in, why_endless
+from samestep.data.streams.inside import Fingerprints, Inside, position_in, why_endless
 from samestep.data.streams.memory import Memory
 from samestep.data.streams.states import is_stateful
 from samestep.data.streams.tables import TableRows
@@ -31,7 +31,7 @@ class Reading:
         state = compat.for_one_pass(state)
         if self._holder is not None and state is not None:
             iterable.load_state_dict(state)
-        self._earlier = {} if self._is_known else Inside(iterable).filled()
+        self._earlier = {} if self._is_known else Inside(iterable).earlier()
         with _explained():
             self._iterator: Any = iter(iterable)
         if self._holder is None and is_stateful(self._iterator):
@@ -44,8 +44,8 @@ class Reading:
         # `for` and `islice` call `iter` again, which rewinds an object that is its own iterator.
         self._records = chain(map(next, repeat(self._iterator)))
         self._sleeps = compat.sleeps_when_closed(iterable)
-        self.sizes: Sizes = {}
-        """Of what it has gathered. After a seek they are the same, if its state is complete."""
+        self.fingerprints: Fingerprints = {}
+        """Of what it holds. After a seek they are the same, if its state is complete."""
         self._owners: dict[int, Any] = {}
         self._uses: Uses | None = None
         self._positions: dict[int, Any] = {}
@@ -73,7 +73,7 @@ class Reading:
         inside = Inside(self._iterable, self._iterator, by_name=has_state)
         self._owners, self._uses = inside.owners, inside.uses
         self._sleeps |= any(map(compat.sleeps_when_closed, inside.datasets))
-        self.sizes = inside.sizes(self._earlier) if has_state else {}
+        self.fingerprints = inside.fingerprints(self._earlier) if has_state else {}
 
     def _shares_with(self, other: "Reading") -> bool:
         return self._iterator is other._iterator or bool(self._positions.keys() & other._positions)

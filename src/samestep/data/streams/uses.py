@@ -10,7 +10,7 @@ from functools import cache
 from types import CodeType
 from typing import NamedTuple
 
-_WRITE = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "remove", "update"}
+WRITE = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "remove", "update"}
 _WRITE_AND_READ = {"pop", "popitem", "popleft", "setdefault"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 _LOADS = {"LOAD_GLOBAL", "LOAD_DEREF", *_ATTRIBUTES}
@@ -27,8 +27,6 @@ class Uses(NamedTuple):
     varied: frozenset[str] = frozenset()
     """Local variables that are changed, or that a `for` assigns."""
     cleared: frozenset[str] = frozenset()
-    compared: frozenset[str] = frozenset()
-    """As they are: the `n` of `n >= limit`, but not of `n % 100 == 0`."""
 
     def joined(self, other: "Uses") -> "Uses":
         return Uses(*map(frozenset.union, self, other))
@@ -43,10 +41,8 @@ def uses_in(code: CodeType, outside: frozenset[str] | None = None) -> Uses:
     writes = {_start(each) for each in instructions if _writes(each)}
     both = {_start(each) for each in instructions if _calls(each, _WRITE_AND_READ)}
     clears = {_start(each) for each in instructions if _calls(each, {"clear"})}
-    compares = {_start(each) for each in instructions if each.opname == "COMPARE_OP"}
-    compares -= {_start(each) for each in instructions if each.opname == "BINARY_OP"}
     read, changed, assigned, named = set(), set(), set(), set()
-    varied, cleared, compared = _loop_variables(instructions), set(), set()
+    varied, cleared = _loop_variables(instructions), set()
     for each in instructions:
         kind, name, start = each.opname, each.argval, _start(each)
         if kind in ("LOAD_GLOBAL", "STORE_GLOBAL"):
@@ -58,8 +54,6 @@ def uses_in(code: CodeType, outside: frozenset[str] | None = None) -> Uses:
             names = _names(each)
             if start in clears:
                 cleared.add(names[0])
-            if start in compares:
-                compared.add(names[0])
             if start in writes or start in both:
                 own, names = names[0], names if start in both else names[1:]
                 if kind in _LOADS or own in parameters:
@@ -67,7 +61,7 @@ def uses_in(code: CodeType, outside: frozenset[str] | None = None) -> Uses:
                 else:
                     varied.add(own)
             read.update(names)
-    uses = Uses(*map(frozenset, (read, changed, assigned, named, varied, cleared, compared)))
+    uses = Uses(*map(frozenset, (read, changed, assigned, named, varied, cleared)))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             uses = uses.joined(uses_in(constant, outside))
@@ -107,4 +101,4 @@ def _calls(instruction: dis.Instruction, methods: set[str]) -> bool:
 
 def _writes(instruction: dis.Instruction) -> bool:
     is_augmented = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
-    return is_augmented or instruction.opname in _ITEMS or _calls(instruction, _WRITE)
+    return is_augmented or instruction.opname in _ITEMS or _calls(instruction, WRITE)

@@ -1,0 +1,80 @@
+"""A number for a value that a reading holds, which is the same in any process if the value is."""
+
+import pickle
+import random
+import zlib
+from collections.abc import Sized
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.data.readings import SCALARS
+
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+UNKNOWN = -1
+"""Of something that has changed, and cannot be compared."""
+
+_COMPARED_BYTES = 1 << 16
+_ITEMS = 16
+
+# To pickle a model for each buffer would cost more than reading it.
+_not_small: set[type] = set()
+
+
+def of_scalar(value: Any) -> int:
+    return zlib.crc32(repr(value).encode(errors="replace"))
+
+
+def of_generator(generator: Any) -> int | None:
+    if isinstance(generator, random.Random):
+        return (
+            None if isinstance(generator, random.SystemRandom) else of_scalar(generator.getstate())
+        )
+    if isinstance(generator, torch.Generator):
+        return zlib.crc32(generator.get_state().numpy().tobytes())
+    is_new = isinstance(generator, np.random.Generator)
+    state = generator.bit_generator.state if is_new else generator.get_state(legacy=False)
+    return of_object(state)
+
+
+def of_collection(value: Any) -> int | None:
+    """Its size, and if it is a few flags or numbers, those."""
+    if isinstance(value, bytearray):  # As the bits of a Bloom filter, these never grow.
+        return zlib.crc32(value[:_COMPARED_BYTES])
+    if isinstance(value, np.ndarray):
+        return int(np.count_nonzero(value.flat[:_COMPARED_BYTES]))
+    if isinstance(value, dict | list) and len(value) <= _ITEMS:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        known = [(name, each) for name, each in items if {type(name), type(each)} <= SCALARS]
+        return of_scalar((len(value), sorted(map(repr, known))))
+    try:
+        return len(value) if isinstance(value, Sized) else None
+    except TypeError:  # A tensor with no dimensions, or a progress bar with no total.
+        return None
+
+
+def of_object(value: Any, *, only_if_small: bool = False) -> int | None:
+    """By the start of its pickle. None if it has none."""
+    if only_if_small and type(value) in _not_small:
+        return None
+    pickler = pickle.Pickler(start := _Start(), 5)
+    pickler.fast = True  # No memo, so it does not matter which parts are one object.
+    with suppress(Exception):  # A library's object may refuse in any way.
+        pickler.dump(value)
+        return start.checksum
+    _not_small.add(type(value))
+    return start.checksum if start.size >= _COMPARED_BYTES and not only_if_small else None
+
+
+class _Start:
+    """A file that takes only so much."""
+
+    checksum = size = 0
+
+    def write(self, data: Any) -> None:
+        part = pickle.PickleBuffer(data).raw()[: _COMPARED_BYTES - self.size]
+        self.checksum, self.size = zlib.crc32(part, self.checksum), self.size + len(part)
+        if self.size >= _COMPARED_BYTES:
+            raise EOFError
