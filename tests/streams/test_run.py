@@ -341,6 +341,37 @@ def by_node(folder):
     return split_dataset_by_node(support.from_hub_library(folder), rank(), 2)
 
 
+def mapped(folder, keeps_column, calls):
+    """Shard 1 is stored with a column that follows the rank."""
+    import datasets
+
+    files = [str(folder / f"{n}-{rank()}.parquet") for n in range(4)]
+    for n, file in enumerate(files):
+        rows = {"id": range(50 * n, 50 * n + 50), "where": [rank() * (n == 1)] * 50}
+        datasets.Dataset.from_dict(rows).to_parquet(file)
+
+    def noted(batch):
+        calls.append(batch["id"][0])
+        return {}
+
+    data = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
+    return data.map(noted, batched=True, remove_columns=None if keeps_column else "where")
+
+
+def maps_of(folder, keeps_column):
+    make = partial(mapped, folder, keeps_column, calls := [])
+    return steps_of(make, batch_size=50, steps=3, shuffle_buffer=10), calls
+
+
+def test_a_shard_is_mapped_twice_only_if_the_ranks_store_other_rows(ranks, tmp_path):
+    pytest.importorskip("datasets")
+    (first, own), (second, other) = ranks(2, maps_of, tmp_path, False)
+    assert first == second
+    assert [(own + other).count(first_id) for first_id in (50, 100, 150)] == [2, 1, 1]
+    for error in ranks.errors(2, maps_of, tmp_path, True):
+        assert "in its shard 1" in str(error)
+
+
 def test_ranks_that_read_different_records_are_stopped(ranks, tmp_path):
     pytest.importorskip("datasets")
     support.write_shards(tmp_path)

@@ -87,6 +87,14 @@ def _is_plain(feature: Any) -> bool:
     return type(feature).__name__ in ("Value", "ClassLabel")
 
 
+def before_maps(dataset: Any) -> Iterator[Any] | None:
+    """Its rows as they are stored, if they are tables that go through a `map` or `filter`."""
+    *_, reader = _layers(dataset)
+    if type(reader).__name__ != "ArrowExamplesIterable" or not any(functions_in(dataset)):
+        return None
+    return (row for _, row in copy.copy(reader))
+
+
 def unread(dataset: Any) -> Any:
     """A copy with a position of its own, at the start."""
     own = copy.copy(dataset)

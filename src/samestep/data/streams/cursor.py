@@ -264,11 +264,20 @@ class Cursor:
     def _witness(self, chunks: dict[int, Chunk]) -> None:
         """A second rank reads each shard's first record, in case their lists of files differ."""
         ranks, name = self._ranks, self.shards.name
+        # A batched `map` would make a thousand records for that one, so stored rows come first.
+        own = {
+            shard: self.shards.stored_first(shard)
+            for lane, chunk in chunks.items()
+            if ranks.rank in (lane % ranks.size, (lane + 1) % ranks.size)
+            for shard in chunk.firsts
+        }
+        stored = ranks.exchange(f"the stored rows of {name}", own)
         wrong = [
             shard
             for lane, chunk in chunks.items()
             if (lane + 1) % ranks.size == ranks.rank
             for shard, first in chunk.firsts.items()
+            if own[shard] is None or own[shard] != stored[lane % ranks.size][shard]
             if self.shards.beginning(shard, 1, key(self._key, shard)) != first
         ]
         if found := list(chain(*ranks.exchange(f"comparing the shards of {name}", wrong))):

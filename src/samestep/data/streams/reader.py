@@ -84,11 +84,12 @@ class Reader:
         found = self._schedule.formed[number - 1].position
         saved: dict[str, Any] = json.loads(json.dumps(found))
         totals = self._schedule.dump_totals(number - 1)
-        return saved | {"totals": totals, "first": self._first, "extents": self._extents}
+        checksums = {"checksum": self._checksum(number), "first": self._checksum(1)}
+        return saved | checksums | {"totals": totals, "extents": self._extents}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         number = saved["step"]
-        if saved["first"] != self._first:
+        if saved["first"] != self._checksum(1):
             raise _changed("step 1 now holds other records")
         # The others have given nothing, and may have been added or replaced since.
         used = self.plan.sources_used(number)
@@ -108,7 +109,7 @@ class Reader:
             self._debts, self.last = Debts(owed, saved["debts"][1]), number - 1
             self._schedule.load_totals(saved["totals"])
             self._form()
-        if self._schedule.formed[number - 1].position["checksum"] != saved["checksum"]:
+        if self._checksum(number) != saved["checksum"]:
             raise _changed(f"step {number} now holds other records")
 
     def close(self) -> None:
@@ -119,9 +120,13 @@ class Reader:
         for shards in self._shards:
             shards.rewind()
 
-    @property
-    def _first(self) -> Any:
-        return self._schedule.formed[0].position["checksum"]
+    def _checksum(self, number: int) -> int:
+        """Of a step that is held."""
+        checksum = 0
+        for index in self._schedule.formed[number - 1].span.indices.tolist():
+            _, record = self.held.records[index]
+            checksum = checksum_of(record if type(record) is bytes else b"%d" % record, checksum)
+        return checksum
 
     def _name(self, nth: int) -> str:
         return "the stream" if self.plan.mix is None else f"source {nth}"
@@ -168,14 +173,10 @@ class Reader:
         epoch = self._passes()
         with preserved() if plan.measure and plan.size else nullcontext():
             records, lengths = (self._by_tokens if plan.batch_tokens else self._by_count)(number)
-        checksum = 0
-        for _, record in records:
-            checksum = checksum_of(record if type(record) is bytes else b"%d" % record, checksum)
         indices = np.arange(start, start + len(records))
         self.held.records.update(enumerate(records, start))
         span = Span(epoch, start, indices, self._passes() > epoch)
         measured = np.array(lengths, np.int64) if plan.measure else None
-        position["checksum"] = checksum
         self._schedule.add(number - 1, Formed(span, measured, self._given(), position))
         self.last = number
 

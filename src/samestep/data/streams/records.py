@@ -7,6 +7,7 @@ from a `collate` that changes its samples. The bytes never enter a checkpoint.
 import io
 import pickle
 import zlib
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def _viewed(raw: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> to
 class _Pickler(pickle.Pickler):
     met_a_set = False
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: Any) -> None:
         super().__init__(file, 3)  # In later protocols a set passes `reducer_override` unseen.
         self.fast = True  # No memo, so it does not matter which parts are one object.
 
@@ -87,8 +88,8 @@ def _with_sets(data: bytes) -> Any:
 
 class Freezer:
     def __init__(self) -> None:
-        self._file = io.BytesIO()
-        self._pickler = _Pickler(self._file)
+        self._parts: list[bytes] = []
+        self._pickler = _Pickler(SimpleNamespace(write=self._parts.append))
 
     def __call__(self, record: Any) -> bytes:
         if type(record) is not dict or _PLACES[0] not in record:
@@ -99,8 +100,7 @@ class Freezer:
         return _HAS_PLACES + len(head).to_bytes(4) + head + self._pickled(rest)
 
     def _pickled(self, record: Any) -> bytes:
-        self._file.seek(0)
-        self._file.truncate()
+        self._parts.clear()
         self._pickler.met_a_set = False
         try:
             self._pickler.dump(record)
@@ -111,7 +111,7 @@ class Freezer:
                 f"A record of the stream cannot be pickled ({error}), so it cannot be buffered or "
                 "compared. Let the stream give plain data, and make such objects in `decode`."
             ) from error
-        return self._file.getvalue()
+        return b"".join(self._parts)  # A single part is not copied.
 
 
 def thaw(frozen: bytes) -> Any:

@@ -148,6 +148,13 @@ class Shards:
         with closing(self.open(shard)) as reading, reading.records() as found:
             return list(map(checksum_of, map(Freezer(), islice(found, records))))
 
+    def stored_first(self, shard: int) -> list[int] | None:
+        """The checksum of a shard's first row, if that costs less than its first record."""
+        if not self._is_of_datasets:
+            return None
+        rows = compat.before_maps(self.records.shard(num_shards=self.count, index=shard))
+        return rows and list(map(checksum_of, map(Freezer(), islice(rows, 1))))
+
     def probe(self, ranks: Ranks) -> bool:
         """Stop one that begins differently each time, or on each rank. Every rank must call.
 
