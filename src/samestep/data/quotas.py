@@ -26,7 +26,8 @@ def quotas_of(stages: Sequence[Shares], lengths: Sequence[int]) -> list[Integers
     shared: list[tuple[list[int], int | None]] = []
     """Each such sample's slots, and its source."""
     for source, shares in enumerate(zip(*stages, strict=True)):
-        earned, slots = 0, []
+        earned = 0
+        slots: list[int] = []
         for nth, length in enumerate(lengths):
             more = shares[nth] * length
             if earned and earned + more >= WHOLE:

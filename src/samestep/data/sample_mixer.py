@@ -191,6 +191,7 @@ def _by_classes(
 def _most_owed(due: Exact, least: Integers, most: Integers, total: int) -> Integers:
     """The counts if, from `least` on, each sample goes to the source that is owed the most."""
     whole, level = (due // WHOLE).astype(np.int64), 0
+    counts: Integers
     while (whole + level + 1).clip(least, most).sum() < total:
         level += 1
     while (counts := (whole + level).clip(least, most)).sum() > total:

@@ -153,7 +153,7 @@ class Shards:
         if not self._is_of_datasets:
             return None
         rows = compat.before_maps(self.records.shard(num_shards=self.count, index=shard))
-        return rows and list(map(checksum_of, map(Freezer(), islice(rows, 1))))
+        return None if rows is None else list(map(checksum_of, map(Freezer(), islice(rows, 1))))
 
     def probe(self, ranks: Ranks) -> bool:
         """Stop one that begins differently each time, or on each rank. Every rank must call.

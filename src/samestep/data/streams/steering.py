@@ -69,7 +69,7 @@ def _source_of(code: CodeType) -> ast.FunctionDef | None:
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first = min(each.lineno for each in [node, *node.decorator_list])
+                first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
                 if first == code.co_firstlineno:
                     return node
     return None
