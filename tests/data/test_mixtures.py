@@ -150,6 +150,13 @@ def test_long_stages_after_ones_that_it_looks_ahead_to():
     assert single_samples(mix, 13_000).samples(9_999) == steps[9_998]
 
 
+def test_looking_ahead_leaves_no_debt_to_common_sources_that_rare_ones_could_not_settle():
+    mix = {1: [1e-7] * 100 + [1] * 100, 98: [1] * 100 + [1e-7] * 100}
+    mix[195] = [1e-7] * 97 + [1] * 3 + [1e-7] * 97 + [1] * 3
+    assert "looks_ahead" in membership(spec_of(plan := single_samples(mix, 1500)))
+    assert worst_gap([1] * 200, mix, all_steps(plan)) < 1.5
+
+
 def test_a_resume_is_refused_only_if_looking_ahead_reaches_its_steps():
     mix = contrived(False, first=129)
     few = {first: mix[first] for first in sorted(mix)[:4]}
@@ -304,7 +311,7 @@ def test_the_orders_are_pinned():
     weights = [10**7 // n**2 for n in range(1, 101)]
     stored.append(Plan([10**7] * 100, mix=weights, batch_size=5000, steps=10**6).samples(654_321))
     stored.append(all_steps(single_samples(contrived(False), 99)))
-    assert hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:16] == "3a468b672e8c0224"
+    assert hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:16] == "25ef0dcaae5ba4ed"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from samestep.arguments import Integers
 from samestep.data.mixer import WHOLE, Shares
-from samestep.data.quotas import quotas_of
+from samestep.data.quotas import class_of, quotas_of
 from samestep.data.ramp import Ramp, Staged
 from samestep.data.turns import in_turns, widest_gap
 
@@ -98,9 +98,8 @@ class _Stage:
         self._shares, self._owed = np.array(shares, np.int64), owed
         self._length, self._quotas = length, quotas
         self._largest_first = np.argsort(-self._shares, kind="stable")[: np.count_nonzero(shares)]
-        sizes = [shares[source].bit_length() // 2 for source in self._largest_first]
+        sizes = [class_of(shares[source]) for source in self._largest_first]
         self._classes = np.split(self._largest_first, np.flatnonzero(np.diff(sizes)) + 1)
-        """Sources whose shares are within a factor of 4."""
         self._level = owed[self._largest_first].sum() // len(self._largest_first)
         """The mean debt, which only sources at rest could take over."""
         self._edges: dict[int, Integers] = {}
