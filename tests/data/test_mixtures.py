@@ -151,10 +151,21 @@ def test_long_stages_after_ones_that_it_looks_ahead_to():
 
 
 def test_looking_ahead_leaves_no_debt_to_common_sources_that_rare_ones_could_not_settle():
-    mix = {1: [1e-7] * 100 + [1] * 100, 98: [1] * 100 + [1e-7] * 100}
-    mix[195] = [1e-7] * 97 + [1] * 3 + [1e-7] * 97 + [1] * 3
+    mix = {1: [1] * 200, 181: [1e-7] * 180 + [1] * 20}
     assert "looks_ahead" in membership(spec_of(plan := single_samples(mix, 1500)))
-    assert worst_gap([1] * 200, mix, all_steps(plan)) < 1.5
+    assert worst_gap([1] * 200, mix, all_steps(plan)) < 1.2
+
+
+@pytest.mark.parametrize("sources", [3, 10, 100, 300])
+def test_ordinary_stages_need_no_looking_ahead(sources):
+    random = np.random.RandomState(sources)
+    weights = [np.ones(sources), *(kind(sources, random) + 1e-9 for kind in HARD.values())]
+    mix = {1 + 777 * nth: each for nth, each in enumerate(weights * 2)}
+    plan = Plan([9] * sources, mix=mix, batch_size=37, steps=10_000)
+    assert "looks_ahead" not in membership(spec_of(plan))
+    for first in range(2, 110, 7):  # Equal sources are always partly ahead and partly behind.
+        mix = {1: [1] * sources + [0], first: [1] * sources + [1e-3]}
+        assert "looks_ahead" not in membership(spec_of(single_samples(mix, 200)))
 
 
 def test_a_resume_is_refused_only_if_looking_ahead_reaches_its_steps():

@@ -134,9 +134,10 @@ class _Stage:
         if self._length and self._length <= blocks * _BLOCK:
             blocks = -(-self._length // _BLOCK)
         else:
-            # What they still owe together may last, and each swings about its part of that.
-            together = self.owed(self._before(blocks))[self._largest_first].cumsum()
-            if (abs(together) >= _LASTING_DEBT * np.arange(2, len(together) + 2)).any():
+            # What the commoner classes still owe may last, and each swings about its part of it.
+            sizes = np.cumsum(list(map(len, self._classes)))
+            together = self.owed(self._before(blocks))[self._largest_first].cumsum()[sizes - 1]
+            if (abs(together) >= _LASTING_DEBT * (sizes + 1)).any():
                 return True
         sources = np.concatenate([self.block(nth) for nth in range(blocks)])
         return widest_gap(self._shares, self._owed, sources) >= _BOUND
