@@ -895,7 +895,9 @@ class TargetNetwork(MeanTeacher):
 
 
 class EvaluatedAverage(MeanTeacher):
-    loss = Loop.loss
+    def make(self):
+        super().make()
+        self.loss = squares(self.model)
 
     def after(self, step):
         super().after(step)
@@ -903,9 +905,42 @@ class EvaluatedAverage(MeanTeacher):
             self.run.evaluate(X, squares(self.other))
 
 
+class MovedFirst(MeanTeacher):
+    before, after = MeanTeacher.after, Loop.after
+
+
+class SharesALayer(MeanTeacher):
+    def make(self):
+        self.other = nn.Sequential(
+            self.model[0], copy.deepcopy(self.model[2]).requires_grad_(False)
+        )
+
+
+class NeverCalled(MeanTeacher):
+    def loss(self, x):
+        return ss.Mean((self.model(x) - self.other[2].bias) ** 2)
+
+
+class Centre(MeanTeacher):
+    def make(self):
+        self.other = nn.Module()
+        self.other.register_buffer("centre", X[0, :2].clone())
+
+    def after(self, step):
+        self.other.centre.lerp_(self.model[2].bias.detach(), 0.1)
+
+    def loss(self, x):
+        return ss.Mean((self.model(x) - self.other.centre) ** 2)
+
+
 @pytest.mark.parametrize(
     ("script", "where"),
-    [(MeanTeacher, "2: the loss"), (TargetNetwork, "5: the loss"), (EvaluatedAverage, "5: `eval")],
+    [
+        *((each, "2: the loss") for each in (MeanTeacher, MovedFirst, SharesALayer, NeverCalled)),
+        (Centre, "2: the loss"),
+        (TargetNetwork, "3: the loss"),
+        (EvaluatedAverage, "4: `eval"),
+    ],
 )
 def test_weights_that_a_resume_would_lose_stop_the_run(ranks, tmp_path, script, where):
     def train(name, stop_after=None):
@@ -918,6 +953,60 @@ def test_weights_that_a_resume_would_lose_stop_the_run(ranks, tmp_path, script, 
         assert "not in the run's `state`" in str(error)
     train("resumed", 5)
     assert_close(train("resumed"), train("whole"))
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_no_checkpoint_lacks_a_target_network(tmp_path, when, replaces):
+    """A script that is restarted would go on from that checkpoint with no error."""
+    loop = MeanTeacher()
+
+    def synchronize(step):
+        if step.number == 6 and replaces:
+            loop.other = copy.deepcopy(loop.model).requires_grad_(False)
+        elif step.number == 6:
+            loop.follow(1.0)
+
+    loop.after = lambda _: None
+    setattr(loop, when, synchronize)
+    with pytest.raises(ss.SamestepError, match=r"Step 6: .* `0.weight` has changed"):
+        loop.train(tmp_path, stop_after=6)
+    assert not list(tmp_path.glob("checkpoints/step*"))
+
+
+class Scheduled(Centre):
+    def before(self, step):
+        self.other.centre.fill_(1 / step.number)
+
+    def after(self, step): ...
+
+
+class MadeInEachStep(MeanTeacher):
+    def before(self, step):
+        self.other = copy.deepcopy(self.model).requires_grad_(False)
+        self.other[0].weight *= 0.5
+
+    def after(self, step): ...
+
+
+class OldPolicy(MeanTeacher):
+    def before(self, step):
+        self.other.float().load_state_dict(self.model.state_dict())
+
+    def after(self, step):
+        step.update(self.learner, self.loss)
+
+    def loss(self, x):
+        return ss.Mean((self.model(x) - x[:, :2] - self.other(x.float()) / 2) ** 2)
+
+
+class LoadedForEachEvaluation(MeanTeacher):
+    loss = Loop.loss  # It reaches the other model through `self`.
+
+    def after(self, step):
+        if step.number % 2 == 0:
+            self.follow(1.0)
+            self.run.evaluate(X, squares(self.other))
 
 
 class CopiedForEachStep(MeanTeacher):
@@ -950,21 +1039,10 @@ class Renormed(MeanTeacher):
         return ss.Mean((self.model(x) - self.other(torch.tensor([0]))) ** 2)
 
 
-class MadeForEachEvaluation(EvaluatedAverage):
-    def after(self, step):
-        if step.number == 3:
-            self.follow(1.0)
-            self.other[0].weight.data.round_(decimals=1)
-            self.run.evaluate(X, squares(self.other))
+FRESH = [CopiedForEachStep, MadeInEachStep, OldPolicy, LoadedForEachEvaluation, Scheduled]
 
 
-class ReachedButNotUsed(MeanTeacher):
-    loss = Loop.loss
-
-
-@pytest.mark.parametrize(
-    "script", [CopiedForEachStep, Cast, Renormed, MadeForEachEvaluation, ReachedButNotUsed]
-)
+@pytest.mark.parametrize("script", [*FRESH, Cast, Renormed])
 def test_other_weights_outside_the_state_resume(script, tmp_path):
     script().train(tmp_path, stop_after=5)
     assert_close(script().train(tmp_path), script().train())

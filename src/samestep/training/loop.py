@@ -166,6 +166,7 @@ class Loop:
                 if self._is_finished:
                     return
                 number = self._finished_steps + 1
+                self._updates.begin_step(number)
                 self._feed.begin_step(number)
             step = StepRecord(self._feed.step(number).samples, number == self._plan.steps)
             self.open_step = step

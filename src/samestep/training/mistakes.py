@@ -49,8 +49,6 @@ class Mistakes:
                 )
         if self.unsaved:
             self.unsaved.check(number)
-        if self.weights:
-            self.weights.check_evaluated(number)
         for optimizer in record.optimizers:
             self._applied.forget(optimizer)
 
@@ -62,6 +60,11 @@ class Mistakes:
             self._clocks |= dict.fromkeys(map(id, self._parts[record]))
         if self.unsaved:
             self.unsaved.note_update()
+
+    def before_save(self, number: int) -> None:
+        if self.unsaved and self.weights:
+            self.unsaved.check(number)
+            self.weights.check(number)
 
     def _note_clocks(self, record: LearnerRecord) -> None:
         for part in self._parts[record]:

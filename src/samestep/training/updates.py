@@ -75,11 +75,14 @@ class Updates:
             for each in self._unfrozen.values():
                 each.note_frozen()
 
+    def begin_step(self, number: int) -> None:
+        if self._mistakes and self._mistakes.weights:
+            self._mistakes.weights.begin_step(number)
+
     def before_save(self, number: int) -> None:
         """Refuse a checkpoint that would leave out something that the next step needs."""
-        unsaved = self._mistakes and self._mistakes.unsaved
-        if unsaved and number != self._feed.plan.steps:
-            unsaved.check(number)
+        if self._mistakes and number != self._feed.plan.steps:
+            self._mistakes.before_save(number)
 
     def update(
         self, number: int, nth: int, learner: Learner, loss: Loss, counts: Counts | None
@@ -96,6 +99,8 @@ class Updates:
                 )
             assert self._mistakes is not None
             self._mistakes.before_update(number, name, record)
+            if self._mistakes.weights:
+                self._mistakes.weights.note_update(number, name, loss)
             held = chain.from_iterable(map(held_by, self._optimizers))
             trained = record.parameters()
             self._unfrozen[name].begin(modules.parameters(), held, trained)
@@ -112,10 +117,8 @@ class Updates:
                 owners=state.owners,
                 unfrozen=self._unfrozen[name],
             )
-            weights = self._mistakes.weights
             try:
-                with weights.checking_loss(number, name, loss) if weights else nullcontext():
-                    gradient = compute()
+                gradient = compute()
             finally:
                 if outcome := engine.findings.outcome:
                     self.audits[name] = outcome
