@@ -119,6 +119,31 @@ def test_load_weights_ranks_this_steps_save_among_the_others(ranks, tmp_path, pr
     assert ranks(processes, load_in_each_step) == [expected] * processes
 
 
+def test_a_value_is_not_stored_with_the_weights_of_a_later_update(tmp_path):
+    with counting(tmp_path, steps=1) as (run, _, update):
+        for step in run:
+            step.save("best", by=0)
+            with pytest.raises(ss.SamestepError, match="save below the step's last `update`"):
+                update(step)
+    assert bias_in(tmp_path, checkpoint="best") == 0
+
+
+def test_digits_are_a_step_unless_they_are_a_name(tmp_path):
+    with counting(tmp_path, steps=3) as (run, _, update):
+        for step in run:
+            update(step)
+            step.save("1" if step.is_last else None)
+            assert bias_in(tmp_path, checkpoint="1") == (3 if step.is_last else 1)
+    assert [bias_in(tmp_path, checkpoint=each) for each in ("1", "2", 1)] == [3, 2, 1]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_model_on_the_meta_device_is_refused(tmp_path, strict):
+    stop_early(tmp_path)
+    with pytest.raises(ss.SamestepError, match=r"`weight` is on the meta device.*to_empty"):
+        ss.load_weights(nn.Linear(1, 1, device="meta"), tmp_path, strict=strict)
+
+
 def test_the_best_weights_are_not_saved_again_under_a_worse_value(tmp_path):
     with counting(tmp_path, steps=3) as (run, model, update):
         for step, value in zip(run, [1, 3, 2], strict=True):

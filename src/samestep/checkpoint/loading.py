@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from samestep.checkpoint import files, pending
 from samestep.checkpoint.finding import as_name, as_path, find_checkpoint
 from samestep.checkpoint.fitting import likely_prefix, misfits, parameters_of, tied_names
-from samestep.checkpoint.store import Checkpoint
+from samestep.checkpoint.store import Checkpoint, CheckpointStore
 from samestep.checkpoint.weights import bullet_list, load_module_state, module_state, shards_of
+from samestep.distributed.communicator import Communicator
 from samestep.distributed.tensors import is_sharded, local
 from samestep.errors import CheckpointError, InputError
 
@@ -49,6 +50,8 @@ def load_weights(
         A list of the names that did not fit. Its `step` and `path` are the checkpoint's.
     """
     path, name = as_path(directory), as_name(checkpoint)
+    if name and name.isdecimal() and not (pending.find(path, name) or _has(path, name)):
+        name = as_name(int(name))  # A step, as a command line gives it.
     whole: dict[str, Any] = {}
     if unwritten := pending.find(path, name):
         key, entry = _entry(unwritten.kinds, key, path)
@@ -72,6 +75,10 @@ def load_weights(
         return Loaded(_load(model, saved, whole, key, path, strict=strict), step, path)
 
 
+def _has(directory: Path, name: str) -> bool:
+    return bool(CheckpointStore(directory, Communicator()).matching(name))
+
+
 def _load(
     model: nn.Module,
     saved: Mapping[str, Any],
@@ -81,6 +88,12 @@ def _load(
     *,
     strict: bool,
 ) -> list[str]:
+    for name, value in module_state(model).items():
+        if name in saved and isinstance(value, Tensor) and value.is_meta:
+            raise InputError(
+                f"`{name}` is on the meta device, where loading does nothing. Call "
+                "`model.to_empty(device=...)` first, and initialize what the checkpoint lacks."
+            )
     unfit, current = misfits(model, saved, whole), module_state(model)
     fitting = {name: saved[name] for name in current if name not in unfit}
     any_fits = bool(fitting.keys() & (parameters_of(model) or current).keys())

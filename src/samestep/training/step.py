@@ -97,6 +97,12 @@ class Step:
         """
         self._require_open()
         record = self._record
+        if name := next(iter(record.scores), None):
+            raise InputError(
+                f'Step {self.number} calls `update` after `save("{name}", by=...)`. A checkpoint '
+                "holds the weights at the end of its step, which would not be those that scored "
+                "the value. Evaluate and save below the step's last `update`."
+            )
         result = self._update(record, learner, loss, counts)
         record.updates += 1
         record.loss, record.has_exchanged = result["loss"], True
