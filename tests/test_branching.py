@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 DATA = torch.randn(40, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 SIZE, AT, STEPS, MIB = 5, 3, 6, 1 << 20
+SGD = partial(torch.optim.SGD, momentum=0.5)
 
 
 class Net(torch.nn.Module):
@@ -39,8 +40,8 @@ class Net(torch.nn.Module):
         return {"loss": ((self.layer(rows) - rows) ** 2).mean()}
 
 
-def made(net, rate=0.1, schedule=lambda optimizer: lr.ExponentialLR(optimizer, 0.9)):
-    optimizer = torch.optim.SGD(net.parameters(), rate, momentum=0.5)
+def made(net, rate=0.1, schedule=lambda optimizer: lr.ExponentialLR(optimizer, 0.9), kind=SGD):
+    optimizer = kind(net.parameters(), rate)
     return optimizer, schedule(optimizer)
 
 
@@ -142,6 +143,8 @@ def by_function(function):
 
 
 SLOWER = {"rate": 0.03}
+FLOOR = {"schedule": lambda optimizer: lr.LinearLR(optimizer, 1, 0.1, AT)}
+FLOOR_BY_FUNCTION = by_function(lambda n: max(0.1, 1 - 0.9 * n / AT))
 SCRIPTS = {
     "unchanged": (one_cycle(), one_cycle()),
     "another rate": ({}, SLOWER),
@@ -150,6 +153,10 @@ SCRIPTS = {
     "another function": (by_function(lambda n: 1.0), by_function(lambda n: 0.5)),
     "another last rate": (one_cycle(), one_cycle(final_div_factor=0.1)),
     "another momentum": (one_cycle(), one_cycle(base_momentum=0.2)),
+    "the parent's floor at another rate": (FLOOR, FLOOR | SLOWER),
+    "the parent's function at another rate": (FLOOR_BY_FUNCTION, FLOOR_BY_FUNCTION | SLOWER),
+    "a drop at the branch": ({}, {"schedule": lambda o: lr.MultiStepLR(o, [AT])}),
+    "a new warm-up": ({}, by_function(lambda n: abs(n - AT) / AT)),
 }
 
 
@@ -158,6 +165,39 @@ def test_a_branch_follows_the_scripts_schedule(train, case):
     parent, branch = SCRIPTS[case]
     train("a", AT, parent)
     assert_close(train("b", script=branch, resume_from="a"), reference(parent, branch))
+
+
+def warm_cosine(optimizer):
+    parts = [lr.LinearLR(optimizer, 0.1, 1, 1), lr.CosineAnnealingLR(optimizer, 2, 0.01)]
+    return lr.SequentialLR(optimizer, parts, [1])
+
+
+def test_a_schedule_that_does_not_last_is_refused(train):
+    train("a", AT, by_function(lambda n: 1.0))
+    for message, script in [
+        ("below zero, to -0.1", by_function(lambda n: 1 - (n + 1) / 3)),
+        ("below zero, to -0.025", by_function(lambda n: 1 - n / 4)),
+        ("at zero throughout", by_function(lambda n: float(n < 2))),
+        ("ends after 2", {"schedule": lambda o: lr.LinearLR(o, 1, 0, 2)}),
+        ("ends after 3", FLOOR_BY_FUNCTION),
+        ("ends after 3", {"schedule": warm_cosine}),
+        ("ends after 3", {"schedule": lambda o: torch.optim.swa_utils.SWALR(o, 0.01, 3)}),
+    ]:
+        with pytest.raises(CheckpointError, match=f"{message}.*counts from the start"):
+            train("b", script=script, resume_from="a")
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [(torch.optim.AdamW, {"amsgrad": True}), (torch.optim.RMSprop, {"momentum": 0.9})],
+)
+def test_a_setting_that_needs_state_may_only_be_turned_off(train, kind, setting):
+    off, on = {"kind": kind}, {"kind": partial(kind, **setting)}
+    train("a", 1, off)
+    with pytest.raises(CheckpointError, match=f"now has `{min(setting)}`.*Turn it off"):
+        train("b", 2, on, resume_from="a")
+    train("c", 1, on)
+    train("d", 2, off, resume_from="c")
 
 
 def copied(source, target):

@@ -261,6 +261,6 @@ def test_a_layer_that_a_callback_has_unfrozen_goes_on_as_it_was(tmp_path):
     assert_close(fit("b", resume_from=tmp_path / "a" / "step=5.ckpt"), unbroken, 0)
     assert_close(fit("c", tmp_path / "b" / "step=7.ckpt"), unbroken, 0)
     fit("d", rate=0.05, resume_from=tmp_path / "a" / "step=5.ckpt")
-    assert last_rates["d"] == pytest.approx([last_rates["a"][0] / 2, last_rates["a"][1]])
+    assert last_rates["d"] == pytest.approx([rate / 2 for rate in last_rates["a"]])
     with pytest.raises(CheckpointError, match="keep the callbacks that add any"):
         fit("e", unfreezes=False, resume_from=tmp_path / "a" / "step=5.ckpt")

@@ -169,14 +169,16 @@ def test_other_settings_change_and_leave_the_schedule_alone(tmp_path):
 
 ADDED = {
     "unchanged": (halving, halving, 0.1, [0.1 / 64, 0.1 / 128], [0.01 / 16, 0.01 / 32]),
-    "another rate": (halving, halving, 0.2, [0.2 / 64, 0.2 / 128], [0.01 / 16, 0.01 / 32]),
+    "another rate": (halving, halving, 0.2, [0.2 / 64, 0.2 / 128], [0.02 / 16, 0.02 / 32]),
+    "no schedule, another rate": (None, None, 0.001, [0.001] * 2, [0.0001] * 2),
+    "a new warm-up": (None, lambda o: lr.LambdaLR(o, lambda n: n > AT), 0.1, [0, 0.1], [0, 0.01]),
     "a cool-down": (None, cool_down, 0.1, [0.1, 0.075], [0.01, 0.0075]),
     "in stages": (None, in_stages, 0.1, [0.1, 0.075], [0.01, 0.0075]),
 }
 
 
 @pytest.mark.parametrize("case", ADDED)
-def test_a_group_that_the_loop_added_keeps_its_settings_and_follows_the_schedule(tmp_path, case):
+def test_a_group_that_the_loop_added_keeps_its_settings_and_its_proportion(tmp_path, case):
     def gradually(directory, schedule, rate, **options):
         model = make_model()
         model[0].requires_grad_(False)

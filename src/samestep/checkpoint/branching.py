@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, LinearLR, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from samestep.arguments import differences
 from samestep.checkpoint.compat import with_inner
+from samestep.checkpoint.schedules import Trial
 from samestep.checkpoint.settings import (
     MACHINE_SETTINGS,
     Settings,
@@ -27,7 +28,14 @@ from samestep.errors import CheckpointError
 _SCHEDULED = ("lr", "initial_lr", "momentum", "betas")
 # OneCycleLR and CyclicLR keep their arguments in the groups.
 _SHAPES_A_SCHEDULE = re.compile(r"groups\[\d+\]\.((initial_|min_|max_)?lr|(base|max)_momentum)")
-_LENGTHS = ("T_max", "total_iters", "total_steps")
+_HOLDS_A_RATE = re.compile(r"\b(base_lrs|_last_lr)\b")
+# Settings for which an optimizer makes state at its first step alone.
+_NEEDS_STATE = {
+    "Adam": {"amsgrad": "max_exp_avg_sq"},
+    "AdamW": {"amsgrad": "max_exp_avg_sq"},
+    "RMSprop": {"momentum": "momentum_buffer", "centered": "grad_avg"},
+    "Adafactor": {"beta1": "exp_avg"},
+}
 _MOST_STEPS_TRIED = 100_000
 
 
@@ -40,6 +48,7 @@ class ScriptRates:
         self._schedule = list(map(scheduler_settings, schedulers))
         self._groups = [[_copied(group) for group in each.param_groups] for each in optimizers]
         self._states = [copy.deepcopy(each.state_dict()) for each in schedulers]
+        self._has_parents_arguments = False
 
     def has_new_schedule(
         self, optimizers: Sequence[Settings], schedulers: Sequence[Settings]
@@ -54,8 +63,13 @@ class ScriptRates:
             for old, new in zip(optimizers, self._settings, strict=True)
             for name, value in new.items()
         )
-        pairs = zip_longest(schedulers, self._schedule)
-        return has_new_rate or any(not (a and b) or differences(a, b, "") for a, b in pairs)
+        changes = [
+            line
+            for old, new in zip_longest(schedulers, self._schedule)
+            for line in (differences(old, new, "") if old and new else ["another scheduler"])
+        ]
+        self._has_parents_arguments = all(map(_HOLDS_A_RATE.search, changes))
+        return has_new_rate or bool(changes)
 
     def apply(
         self, began: Sequence[Settings], taken: Sequence[int] | None, left: Sequence[int]
@@ -65,28 +79,50 @@ class ScriptRates:
         Others stay as saved, since an optimizer may keep its state among them. With `taken`, the
         schedule is another: each scheduler starts anew, and is stepped that many times. `left` is
         how often the branch is yet to step each, or 0 if that is not known. Groups that only the
-        old loop added keep their rates, and follow the new schedule from there.
+        old loop added keep their rates' proportion to the first group's.
         """
+        loaded = {each: list(map(_copied, each.param_groups)) for each in self._optimizers}
         parts = zip(self._optimizers, began, self._settings, self._groups, strict=True)
         for optimizer, old, new, groups in parts:
             for index, (group, own) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
                 _set(group, {n: v for n, v in own.items() if _is_changed(old, new, index, n)})
-        if taken is None:
-            return
+        if taken is not None:
+            shares = {
+                each: _share_of_base(loaded[each][0], old)
+                for each, old in zip(self._optimizers, began, strict=True)
+            }
+            self._replay(taken, left, shares)
+            for optimizer, own in zip(self._optimizers, self._groups, strict=True):
+                self._scale_added_groups(optimizer, loaded[optimizer], len(own))
+        for optimizer in self._optimizers:
+            _require_state(optimizer)
+
+    def _replay(
+        self, taken: Sequence[int], left: Sequence[int], shares: Mapping[Optimizer, float]
+    ) -> None:
         with self._scripts_groups_alone():
             for scheduler, done, rest in zip(self._schedulers, taken, left, strict=True):
                 self._start_anew()
-                if done and rest and self._ends_after(scheduler, rest, done):
-                    raise CheckpointError(
-                        f"The {type(scheduler).__name__} ends after {rest} of its steps, as many "
-                        "as the branch has left. But a schedule counts from the start of the whole "
-                        f"run, and {done} are taken. Make it over all of them, as in `LambdaLR("
-                        f"optimizer, lambda n: min(1, ({done + rest} - n) / {rest}))`."
-                    )
+                # One that the script has stepped is where the script wants it.
+                if done and getattr(scheduler, "last_epoch", 0) == 0:
+                    rates = self._trial(scheduler, done + min(rest, _MOST_STEPS_TRIED) + 1)
+                    share = shares.get(scheduler.optimizer, 1.0)
+                    Trial(scheduler, rates, done, rest, share, self._has_parents_arguments).check()
             self._start_anew()
             _advance(self._schedulers, taken)
-        for part in with_inner(self._schedulers):
-            _extend_to_all_groups(part)
+
+    def _scale_added_groups(
+        self, optimizer: Optimizer, loaded: Sequence[Mapping[str, Any]], made: int
+    ) -> None:
+        first, *_ = groups = optimizer.param_groups
+        for group, old in zip(groups[made:], loaded[made:], strict=True):
+            if first["lr"] is None:
+                continue  # The optimizer chooses its rates.
+            ratio = _proportion(old, loaded[0])
+            _set(group, {"lr": first["lr"] * ratio})
+            for part in with_inner(self._schedulers):
+                if part.optimizer is optimizer:
+                    _extend(part, group, ratio)
 
     @contextmanager
     def _scripts_groups_alone(self) -> Iterator[None]:
@@ -108,23 +144,17 @@ class ScriptRates:
                     group.pop("initial_lr", None)
                 _set(group, {name: own[name] for name in _SCHEDULED if name in own})
 
-    def _ends_after(self, scheduler: Any, left: int, done: int) -> bool:
-        """Whether it was sized for the branch alone, and would be used up too soon."""
-        warms_up = isinstance(scheduler, LinearLR) and scheduler.start_factor < scheduler.end_factor
-        is_decay = not warms_up and not hasattr(scheduler, "factor")
-        if is_decay and any(getattr(scheduler, name, None) == left for name in _LENGTHS):
-            return getattr(scheduler, "last_epoch", 0) == 0
-        if not 1 < left <= _MOST_STEPS_TRIED:
-            return False
+    def _trial(self, scheduler: Any, steps: int) -> list[list[float]]:
+        """The groups' rates after 0, 1, ... steps, as far as the schedule goes."""
+        self._start_anew()
         rates = []
         # A schedule may know nothing of steps to come, as one in a stream's tokens does not.
-        with suppress(ArithmeticError, LookupError, RuntimeError, ValueError), _stepping_alone():
-            for _ in range(left + 1):
-                scheduler.step()
-                rates.append(max(float(g["lr"]) for g in scheduler.optimizer.param_groups))
-            # A new warm-up may begin at zero, at the branch's own step.
-            return min(rates[:-2]) > 0 >= rates[-2] and (left != done or rates[-1] <= 0)
-        return False
+        with suppress(ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+            while len(rates) <= steps:
+                rates.append([float(group["lr"]) for group in scheduler.optimizer.param_groups])
+                with _stepping_alone():
+                    scheduler.step()
+        return rates
 
 
 def can_be_replayed(scheduler: Any) -> bool:
@@ -132,22 +162,49 @@ def can_be_replayed(scheduler: Any) -> bool:
     return hasattr(scheduler, "last_epoch") and not isinstance(scheduler, ReduceLROnPlateau)
 
 
-def _extend_to_all_groups(scheduler: Any) -> None:
-    """Each further group is to stay in proportion to the first."""
+def _share_of_base(group: Mapping[str, Any], began: Settings) -> float:
+    """What the parent's schedule had left of its rate."""
+    base = group.get("initial_lr", began.get("groups[0].lr"))
+    return float(group["lr"]) / float(base) if base else 1.0
+
+
+def _proportion(group: Mapping[str, Any], first: Mapping[str, Any]) -> float:
+    for name in ("lr", "initial_lr"):
+        if first.get(name) and name in group:
+            return float(group[name]) / float(first[name])
+    raise CheckpointError(
+        "The checkpoint's rate is zero, so it does not tell the proportion of a parameter group "
+        "that its run added. Branch from a checkpoint before the schedule's end."
+    )
+
+
+def _extend(scheduler: Any, group: dict[str, Any], ratio: float) -> None:
     if not (bases := getattr(scheduler, "base_lrs", None)):
         return
-    groups = scheduler.optimizer.param_groups
-    if len(groups) > len(bases) and isinstance(scheduler, OneCycleLR | CyclicLR):
+    if isinstance(scheduler, OneCycleLR | CyclicLR):
         raise CheckpointError(
             f"The {type(scheduler).__name__} has no rates for a parameter group that the "
             "checkpoint's run added. Make all of the optimizer's groups before the scheduler."
         )
-    factor = float(groups[0]["lr"]) / float(bases[0]) if bases[0] else 0.0
-    for group in groups[len(bases) :]:
-        group["initial_lr"] = float(group["lr"]) / (factor or 1)
-        bases.append(group["initial_lr"])
-        if functions := getattr(scheduler, "lr_lambdas", None):
-            functions.append(functions[0])
+    group["initial_lr"] = float(bases[0]) * ratio
+    bases.append(group["initial_lr"])
+    if functions := getattr(scheduler, "lr_lambdas", None):
+        functions.append(functions[0])
+
+
+def _require_state(optimizer: Optimizer) -> None:
+    kind = type(optimizer).__name__
+    if not type(optimizer).__module__.startswith(("torch.", "transformers.")):
+        return  # Others name their state otherwise.
+    for group in optimizer.param_groups:
+        states = list(filter(None, map(optimizer.state.get, group["params"])))
+        for setting, needed in _NEEDS_STATE.get(kind, {}).items():
+            if group.get(setting) and any("step" in s and needed not in s for s in states):
+                raise CheckpointError(
+                    f"A branch keeps the optimizer's state, but {kind} now has `{setting}`, and "
+                    f"the checkpoint has no `{needed}` for it. Turn it off, or load only the "
+                    "weights and start a new run."
+                )
 
 
 def _advance(schedulers: Sequence[Any], taken: Sequence[int]) -> None:
