@@ -1,13 +1,16 @@
 """`config=`: an experiment's settings as flat JSON, without its layout and its secrets."""
 
 import dataclasses
+import inspect
 import json
 import math
 import os
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,10 +25,14 @@ _LAYOUT_KEYS = frozenset({
     "gradient_accumulation_steps", "per_device_train_batch_size", "per_device_eval_batch_size",
     "processes", "world_size", "local_rank", "device", "devices", "workers", "num_workers",
     "prefetch_factor", "num_nodes", "accelerator", "eval_accumulation_steps",
-    "dataloader_num_workers", "num_processes",
+    "dataloader_num_workers", "num_processes", "global_rank", "node_rank", "gpu", "gpus", "n_gpu",
+    "num_gpus", "distributed", "grad_accum", "grad_accum_steps", "accum_iter",
 })  # fmt: skip
 _LAYOUT_TEXT = re.compile(r"((auto|none|[a-z]pu|cuda|mps|xla|mtia|mlu|musa)(:\d+)?|[-\d, \[\]])*")
-_LOG_KEYS = ("logging_dir", "default_root_dir")
+_MACHINE_KEYS = (
+    "logging_dir", "default_root_dir", "dist_url", "dist_backend", "master_addr", "master_port",
+    "distributed_state",
+)  # fmt: skip
 _FOLDER_KEYS = ("directory", "output_dir")
 _RESUME_KEYS = ("resume", "resume_from", "resume_from_checkpoint")
 _SECRET = re.compile(
@@ -88,6 +95,11 @@ def without_places(
     return config and {k: v for k, v in config.items() if not is_place(_word(k), v)}
 
 
+def ranks_in(config: Config | None) -> dict[str, Any]:
+    """What may be a process's number, or an adapter's rank. One process alone cannot tell."""
+    return {key: value for key, value in (config or {}).items() if _word(key) == "rank"}
+
+
 def without_credentials(text: str) -> str:
     """A URL may hold a password, or a signature that expires."""
     return _CREDENTIALS.sub("", text) if "://" in text else text
@@ -133,15 +145,46 @@ def _is_left_out(word: str, value: Any) -> bool:
             _LAYOUT_TEXT.fullmatch(each.lower()) if isinstance(each, str) else not _fields(each)
             for each in items
         )
-    return word in _LOG_KEYS
+    return word in _MACHINE_KEYS
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(value)] + _other_attributes(value)
+        return {name: getattr(value, name) for name in names}
+    if isinstance(value, partial):
+        return {"function": value.func, "args": value.args, "keywords": value.keywords}
+    if _is_module(value) and not any(True for _ in value.parameters()):
+        # Its `repr` may show none of its options, as a loss's does not.
+        own = {n: v for n, v in vars(value).items() if not n.startswith("_") and n != "training"}
+        parts = dict(value.named_buffers(recurse=False)) | dict(value.named_children())
+        return {"class": type(value)} | own | parts
     return value if isinstance(value, Mapping) else None
+
+
+def _other_attributes(value: Any) -> list[str]:
+    """Of a dataclass: those with no annotation, and those set later. Properties are derived."""
+    return [
+        name
+        for name in dir(value)
+        if not name.startswith("_")
+        and name not in value.__dataclass_fields__
+        and not hasattr(type(inspect.getattr_static(type(value), name, None)), "__get__")
+    ]
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _is_known_by_name(function: Any) -> bool:
+    if inspect.ismethod(function):
+        return isinstance(function.__self__, type)
+    held = (getattr(function, n, None) for n in ("__closure__", "__defaults__", "__kwdefaults__"))
+    name = function.__qualname__
+    return not (name.endswith("<lambda>") or ("<locals>" in name and any(held)))
 
 
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -158,7 +201,12 @@ def _plain(value: Any, path: str) -> Any:
     if isinstance(value, Enum):
         return _plain(value.value, path)
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
-        return value.__qualname__
+        if isinstance(value, type) or _is_known_by_name(value):
+            return value.__qualname__
+        raise InputError(
+            f"`{path}` in `config` is {value.__qualname__}, whose name does not tell what it "
+            "computes. Pass a top-level function, a `functools.partial` of one, or its settings."
+        )
     if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= _MOST_NUMBERS:
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -172,7 +220,8 @@ def _plain(value: Any, path: str) -> Any:
     if isinstance(value, Sequence | Set) and not isinstance(value, range | bytes):
         items = [_plain(item, path) for item in value]
         return sorted(items, key=json.dumps) if isinstance(value, Set) else items
-    if hasattr(value, "tolist") or re.search(r" at 0x|\.\.\.", text := repr(value)):
+    is_opaque = hasattr(value, "tolist") or _is_module(value)
+    if is_opaque or re.search(r" at 0x|\.\.\.", text := repr(value)):
         raise InputError(
             f"`{path}` in `config` is a {type(value).__name__}, which cannot be stored and "
             "compared. Leave it out, or pass what it is made from."

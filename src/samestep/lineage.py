@@ -10,7 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from samestep.config import config_changes, flat_config, without_credentials, without_places
+from samestep.config import (
+    config_changes,
+    flat_config,
+    ranks_in,
+    without_credentials,
+    without_places,
+)
 from samestep.distributed.communicator import Communicator
 from samestep.errors import CheckpointError, InputError, SamestepError, raised_on_all_ranks
 
@@ -43,6 +49,13 @@ class Lineage:
         """Take from the config what names these; see `without_places`."""
         self.config = without_places(self.config, **places)
 
+    def leave_out_ranks(self, comm: Communicator) -> None:
+        """A `rank` is the process's if it is 0, or unset, on the first."""
+        if self.config and (ranks := ranks_in(self.config)):
+            first = comm.from_main("the config's `rank`", lambda: ranks)
+            own = [key for key, value in first.items() if value in (0, -1, None)]
+            self.config = {key: value for key, value in self.config.items() if key not in own}
+
     def refuse_parents(self, own: Iterable[Any], homes: Callable[[Path], Iterable[Path]]) -> None:
         """`own` are folders that this run writes to. `homes` gives those that a path belongs to."""
         given = _resolved(self._given)
@@ -60,6 +73,7 @@ class Lineage:
     ) -> Any:
         """What to load: the checkpoint that was `asked` for, this run's `own`, or the parent's."""
         self.leave_out(loads=asked)
+        self.leave_out_ranks(comm)
         self.parent = self.origin = self._after_choice = None
         if not self.is_branch:
             return asked
@@ -94,7 +108,8 @@ class Lineage:
             problem = (
                 f"The checkpoint is of another experiment: {'; '.join(changed)}. Restore the "
                 "config. To go on with this one, pass the checkpoint as `resume_from=`, with a new "
-                "directory."
+                "directory. Do so too if a key is no part of the experiment, and leave it out of "
+                "`config` from then on."
             )
             raise raised_on_all_ranks(CheckpointError(problem))
 

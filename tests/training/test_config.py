@@ -5,6 +5,7 @@ import enum
 import json
 import math
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +26,22 @@ class Adapter:
     targets: frozenset = frozenset({"q", "v", "k"})
 
 
-def train(directory, config, steps=2):
+def scaling(factor):
+    def scale(x):
+        return factor * x
+
+    return scale
+
+
+def set_later(value):
+    (adapter := Adapter()).name = value
+    return adapter
+
+
+def train(directory, config, steps=2, **options):
     plan = ss.Plan(4, batch_size=2, steps=steps)
-    with ss.Run(plan, [0] * 4, directory=directory, config=config, progress=False) as run:
+    options |= {"directory": directory, "config": config, "progress": False}
+    with ss.Run(plan, [0] * 4, **options) as run:
         return [step.number for step in run]
 
 
@@ -82,6 +96,10 @@ def test_a_run_that_had_no_config_takes_one(tmp_path):
     [
         ("a.yaml", "`config` is a str"),
         ({"a": {"tokenizer": object()}}, "`a.tokenizer` in `config` is a object"),
+        ({"act": lambda x: x}, "`act` in `config` is <lambda>, whose name"),
+        ({"act": scaling(2)}, "`act` in `config` is scaling.<locals>.scale, whose name"),
+        ({"act": torch.nn.Dropout(0.1).forward}, "is Dropout.forward, whose name"),
+        ({"net": torch.nn.Linear(1, 1)}, "`net` in `config` is a Linear"),
         ({"a.b": 1, "a": {"b": 2}}, "two values for `a.b`"),
     ],
 )
@@ -95,6 +113,14 @@ def test_ranks_must_agree(ranks):
         assert "the config's `seed`" in str(error)
 
 
+def test_a_key_is_left_out_by_a_branch(tmp_path):
+    train(tmp_path / "a", {"rate": 1, "host": "one"})
+    with pytest.raises(CheckpointError, match=r"`resume_from=`.*leave it out of `config`"):
+        train(tmp_path / "a", {"rate": 1, "host": "two"}, steps=3)
+    for steps in (3, 4):
+        assert train(tmp_path / "b", {"rate": 1}, steps, resume_from=tmp_path / "a") == [steps]
+
+
 EXPERIMENTS = {
     "a dataset's folder": lambda name: {"data": {"directory": f"data/{name}"}},
     "a source's folder": lambda name: {"sources": [{"directory": f"data/{name}"}]},
@@ -105,6 +131,11 @@ EXPERIMENTS = {
     "stages of cleaning": lambda name: {"processes": ["lower", name]},
     "a group under a layout's name": lambda name: {"accelerator": {"precision": name}},
     "a token by number": lambda name: {"token": ord(name)},
+    "an attribute that is set later": set_later,
+    "an attribute with no annotation": lambda name: type("Named", (Adapter,), {"name": name})(),
+    "a loss's option": lambda name: {"loss": torch.nn.CrossEntropyLoss(ignore_index=ord(name))},
+    "a loss's weights": lambda name: {"loss": torch.nn.NLLLoss(torch.tensor([ord(name)]))},
+    "a partial's keyword": lambda name: {"act": partial(scaling, factor=name)},
 }
 
 
@@ -112,7 +143,8 @@ EXPERIMENTS = {
 @pytest.mark.parametrize("case", EXPERIMENTS)
 def test_a_name_alone_hides_no_change(tmp_path, monkeypatch, case, directory):
     monkeypatch.chdir(tmp_path)
-    train(directory, EXPERIMENTS[case]("a"))
+    train(directory, EXPERIMENTS[case]("a"), steps=1)
+    assert train(directory, EXPERIMENTS[case]("a")) == [2]
     with pytest.raises(CheckpointError, match="another experiment: the config's"):
         train(directory, EXPERIMENTS[case]("b"), steps=3)
 

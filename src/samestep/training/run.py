@@ -118,6 +118,7 @@ class Run:
             )
             path = _checked_path("directory", directory)
             lineage = Lineage(config, _checked_path("resume_from", resume_from))
+            lineage.leave_out_ranks(comm)
             self._directory = self._make_directory(
                 path, optional_whole_number("keep", keep), lineage
             )
@@ -238,6 +239,8 @@ class Run:
             **self._state.outline(),
         }
         fix = "Give every rank the same plan, model and settings; none may depend on the rank."
+        if self._config:
+            fix += " Leave out of `config` what is no part of the experiment."
         self._comm.require_same("`Run`", own, fix)
 
 
