@@ -310,6 +310,38 @@ def test_a_config_keeps_its_datas_folder_and_not_its_own(train):
     assert_close(train("b", config=config("b", "data/one", point), **resuming), reference())
 
 
+def test_a_process_number_is_no_setting_but_an_adapters_rank_is(train, ranks):
+    def as_torchvision(folder, lora):
+        rank = torch.distributed.get_rank()
+        config = {"rank": rank, "gpu": rank, "dist_url": "env://", "distributed": True}
+        train(folder, AT, config=config | {"lora": {"rank": lora}})
+
+    ranks(2, as_torchvision, Path("a").absolute(), 1)
+    assert train.stored(train.point("a"))["config"] == {"lora.rank": 1}
+    config = {"rank": -1, "distributed": False, "grad_accum_steps": 2, "lora": {"rank": 1}}
+    assert_close(train("a", config=config, **train.resuming("a", AT)), reference())
+
+
+def test_other_layers_are_trained_only_in_a_branch_with_the_same_optimizer(train):
+    def fit(folder, steps, frozen, holds_all=False, **options):
+        net = Net()
+        getattr(net.layer, frozen).requires_grad_(False)
+        held = [each for each in net.parameters() if each.requires_grad or holds_all]
+        optimizer = SGD(held, 0.1)
+        train.fit(net, folder, steps, (optimizer, lr.ExponentialLR(optimizer, 0.9)), **options)
+        return net.layer
+
+    before = fit("a", AT, "bias", holds_all=True)
+    with pytest.raises(CheckpointError, match=r"(?s)layer.bias.*resume_from"):
+        fit("a", STEPS, "weight", holds_all=True, **train.resuming("a", AT))
+    after = fit("b", STEPS, "weight", holds_all=True, resume_from="a")
+    assert after.weight.equal(before.weight)
+    assert not after.bias.equal(before.bias)
+    fit("c", AT, "bias")
+    with pytest.raises(CheckpointError, match=r"holds? other parameters"):
+        fit("d", STEPS, "weight", resume_from="c")
+
+
 def test_a_refusal_ends_every_rank(train, ranks):
     a, b, twin = (Path(name).absolute() for name in ("a", "b", "twin"))
     train(a, AT)

@@ -6,7 +6,14 @@ from argparse import Namespace
 
 import pytest
 import torch
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    EarlyStoppingCallback,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Trainer,
+    TrainerCallback,
+)
 
 from samestep import SamestepWarning
 from samestep.errors import CheckpointError
@@ -198,3 +205,19 @@ def test_a_layer_that_a_callback_has_frozen_stays_so(tmp_path):
     assert_close(run(tmp_path / "b", resume_from=origin, callbacks=[Freezing()]), unbroken, 0)
     resume = str(tmp_path / "b" / "checkpoint-4")
     assert_close(run(tmp_path / "c", resume=resume, callbacks=[Freezing()]), unbroken, 0)
+
+
+def test_another_adapter_is_refused_with_the_cause(tmp_path):
+    def fit(name, rank, **keywords):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes))
+        if rank:
+            model = get_peft_model(model, LoraConfig(r=rank, target_modules=["q_proj"]))
+        args = arguments(tmp_path / name, **SAVING | {"max_steps": 1 + len(keywords)})
+        data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 4
+        quiet(SameStepTrainer(model, args, train_dataset=data, batch_size=2, **keywords)).train()
+
+    fit("a", 2)
+    for rank, message in ((4, "another LoRA rank.*lora_A"), (None, "holds a PEFT adapter")):
+        with pytest.raises(CheckpointError, match=f"{message}.*Build the model as it was saved"):
+            fit("b", rank, resume_from=tmp_path / "a")

@@ -10,6 +10,7 @@ from samestep.integrations.frozen import Frozen
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.recording import has_record
 from samestep.integrations.settings import Settings
+from samestep.integrations.trainable import Trainable
 from samestep.lightning import branching, compat, resume
 from samestep.lightning.epoch import Epoch
 from samestep.lightning.folders import record_folder
@@ -47,6 +48,7 @@ class Checkpoints:
         self._notify = notify
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self._settings = Settings(trainer.optimizers, schedulers, branches=bool(lineage.parent))
+        self._trainable = Trainable(trainer.lightning_module)
         self._loaded: Mapping[str, Any] | None = None
         """What a checkpoint held, until training starts."""
         self._logged_ahead: Mapping[str, Any] | None = None
@@ -79,6 +81,7 @@ class Checkpoints:
             "is_step_logged": self._logged_step > trainer.global_step,
             "waiting": [c.state_key for c in trainer.callbacks if compat.is_waiting_to_save(c)],
             "settings": self._settings.dump(),
+            "trainable": self._trainable.dump(trainer.optimizers),
             "skipped": self._training.skipped,
             "requires_grad": self._frozen.changes() if self._frozen and not is_toggled else {},
             "record": self._record_folder,
@@ -86,7 +89,8 @@ class Checkpoints:
             "gradients": self._training.gradients_to_save(),
         }
         if self._loaded and self._lineage.parent:
-            state = {**state, "settings": self._settings.dump()}
+            trainable = self._trainable.dump(trainer.optimizers)
+            state = {**state, "settings": self._settings.dump(), "trainable": trainable}
         if steps.sampler.position()[1] or _needs_epoch(state):
             with self._scopes.as_in_training():
                 own["epoch"] = self._training.epoch_state()
@@ -115,6 +119,7 @@ class Checkpoints:
             )
         if state:
             if not self._lineage.parent:
+                self._trainable.require_same_frozen(state.get("trainable"))
                 self._settings.require_same(state["settings"])
             self._training.skipped = state.get("skipped", 0)
             require_no_gap(steps.feed.plan, steps.sampler.last_number(), state["epochs"])
@@ -133,6 +138,7 @@ class Checkpoints:
         require_steps_left(trainer.global_step, branching.length_of(trainer))
         branch = self._settings.branch(self._loaded["settings"] if self._loaded else None)
         branching.require_same_groups(trainer.optimizers, checkpoint["optimizer_states"])
+        self._trainable.require_same_held((self._loaded or {}).get("trainable"), trainer.optimizers)
         load()
         if branch.has_new_schedule:
             checkpoint["lr_schedulers"] = []  # Lightning loads them next.

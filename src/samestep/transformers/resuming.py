@@ -18,6 +18,7 @@ from samestep.errors import CheckpointError, raised_on_all_ranks, warn
 from samestep.integrations.frozen import Frozen
 from samestep.integrations.plans import FORMAT, require_no_gap, require_same_plan
 from samestep.integrations.settings import Settings
+from samestep.integrations.trainable import Trainable
 from samestep.lineage import Lineage, require_steps_left
 from samestep.record.facts import Trained
 from samestep.transformers import compat
@@ -48,6 +49,7 @@ class Checkpoints(TrainerCallback):
         self._saved: dict[str, Any] = {}
         self._settings: Settings | None = None
         self._frozen: Frozen | None = None
+        self._trainable = Trainable(trainer.model)
         self._is_in_epoch = False
         self._saved_at: tuple[int, bool] | None = None
         self._has_stopped_early = False
@@ -91,6 +93,7 @@ class Checkpoints(TrainerCallback):
     def loading_optimizer(self) -> Iterator[None]:
         """A branch keeps the script's rates. Every rank must call."""
         settings, done = self.note_settings(), self._trainer.state.global_step
+        self._trainable.require_same_held(self._saved.get("trainable"), [self._optimizer])
         if not self._lineage.parent:
             yield
             return
@@ -125,6 +128,7 @@ class Checkpoints(TrainerCallback):
             "latest": [None if value is None else float(value) for value in self.latest],
             "last_logged_step": compat.last_logged_step(self._trainer),
             "requires_grad": self._frozen.changes() if self._frozen else {},
+            "trainable": self._trainable.dump([self._optimizer]),
             "settings": self.note_settings().dump(),
         }
         Path(folder, _RESUME_FILE).write_text(json.dumps(state))
@@ -157,6 +161,8 @@ class Checkpoints(TrainerCallback):
             _require_optimizer(folder, done)
         if (path := Path(folder, _RESUME_FILE)).exists():
             self._saved = json.loads(path.read_text())
+            if not self._lineage.parent:
+                self._trainable.require_same_frozen(self._saved.get("trainable"))
             self.latest = self._saved["latest"]
             self._stepper.unlogged_terms = self._saved["unlogged_terms"]
             is_in_epoch = self._saved["is_in_epoch"]

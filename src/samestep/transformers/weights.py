@@ -4,11 +4,14 @@
 logs that it has left them out.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from samestep.errors import CheckpointError
 from samestep.transformers import compat
@@ -38,5 +41,20 @@ def loading_all(trainer: Any, folder: str) -> Iterator[None]:
             f"`{missing[0]}`, which would keep its first values. Build the model as it was saved."
         )
 
-    with compat.after_each_load(trainer, after_load):
-        yield
+    fix = "Build the model as it was saved, or load what fits and start a new run."
+    has_adapter = any(hasattr(each, "peft_config") for each in model.modules())
+    if Path(folder, ADAPTER_CONFIG_NAME).exists() and not has_adapter:
+        raise CheckpointError(f"{folder} holds a PEFT adapter, but the model has none. {fix}")
+    flags = [(each, each.requires_grad) for each in model.parameters()]
+    try:
+        with compat.after_each_load(trainer, after_load):
+            yield
+    except RuntimeError as error:
+        if not (misfit := re.search(r"size mismatch for .*", str(error))):
+            raise
+        raise CheckpointError(
+            f"The model has other shapes than {folder}, as with another LoRA rank or head: "
+            f"{misfit[0]} {fix}"
+        ) from error
+    for parameter, flag in flags:  # PEFT unfreezes all of an adapter that it activates.
+        parameter.requires_grad_(flag)
