@@ -129,6 +129,13 @@ def test_drifted_runs_are_the_same_only_as_far_as_their_records_cover(run, tmp_p
     assert "their code differs (script)" in compare(read_run(a), edited).findings[0].text
 
 
+def test_16_bits_can_hide_a_small_edit_of_the_code(run):
+    a, b = read_run(run(precision="bf16")), read_run(run(precision="bf16", micro_batch=12))
+    assert (compare(a, b).status, compare(a, b).drifted_at) == (SAME, None)
+    b.attempts[0]["code"]["script"] = "another"
+    assert compare(a, b).status == UNKNOWN
+
+
 def test_drift_may_move_what_a_loop_decides_from_its_results(run):
     a, b = run(**CHAOTIC, config={"x": 1}, micro_batch=12), run(**CHAOTIC, change="shorter")
     assert "can move an early stop" in judge(a, b).findings[0].text

@@ -36,8 +36,8 @@ def blind_spots(pair: Pair) -> Iterator[Finding]:
         text = f"From step {step:,} on the logs differ by more than float32 rounds in one step."
         like = "Rounding grows like that, but so does a small change"
         yield Finding(step, False, f"{text} {like}, and there is no record to tell.")
-    elif (step := pair.first_beyond(*DRIFTED)) and (why := _not_covered(pair)):
-        text = f"From step {step:,} on the runs have drifted too far for a change to show"
+    elif (step := pair.first_beyond(*_COARSE)) and (why := _not_covered(pair)):
+        text = f"From step {step:,} on the runs are too far apart for a small change to show"
         yield Finding(step, False, f"{text}, and {why}.")
     reached = max((gaps.steps[-1] for gaps in pair.gaps), default=0)
     if not pair.gaps:
@@ -118,7 +118,7 @@ def _is_incidental(name: str, value: Any, run: StoredRun) -> bool:
 
 
 def _not_covered(pair: Pair) -> str | None:
-    """What is missing of the evidence that nothing changed after they drifted."""
+    """What is missing of the evidence that nothing changed where the numbers cannot tell."""
     if pair.other_samples:
         return f"step {pair.other_samples[1]:,} holds samples that are not quite the same"
     if pair.updates.last_known_contents() < max(pair.last_step - _CONTENTS_EVERY, 1):
