@@ -50,9 +50,10 @@ class Contents:
             return
         may_wait = step <= FIRST_STEPS or not step % _DEVICE_EVERY
         start = step % _STEPS_AHEAD * _OF_A_FIRST_STEP
-        for row in np.flatnonzero(positions < count).tolist():
-            checksum = _of_row(dataset, request, samples, row, may_wait=may_wait)
-            self._cells[start + int(positions[row])] = step << 32 | checksum
+        rows = np.flatnonzero(positions < count)
+        found = _of_rows(dataset, request, samples, rows, may_wait=may_wait)
+        for position, checksum in zip(positions[rows].tolist(), found, strict=True):
+            self._cells[start + position] = step << 32 | checksum
 
     def own(self, step: int, size: int) -> list[int]:
         """For each chosen sample of a step that has ended, its checksum; 0 if it was not seen."""
@@ -109,30 +110,45 @@ class _Table:
         if request.step != EVALUATION:
             return
         places = _EVALUATED.searchsorted(request.indices)
-        for row in np.flatnonzero(_EVALUATED[places] == request.indices).tolist():
-            if checksum := _of_row(dataset, request, samples, row, may_wait=True):
+        rows = np.flatnonzero(_EVALUATED[places] == request.indices)
+        found = _of_rows(dataset, request, samples, rows, may_wait=True)
+        for row, checksum in zip(rows.tolist(), found, strict=True):
+            if checksum:
                 where = b"%d of %d" % (request.indices[row], len(dataset))
                 self.cells[places[row]] = zlib.crc32(where, checksum)
 
 
-def _of_row(dataset: Any, request: Request, samples: Any, row: int, *, may_wait: bool) -> int:
+def _of_rows(
+    dataset: Any, request: Request, samples: Any, rows: NDArray[Any], *, may_wait: bool
+) -> list[int]:
     """0 for what cannot be read, or holds no value."""
     with suppress(Exception):
-        if samples is None:
-            return _checksum(dataset[int(request.indices[row])], 0, _DEPTH, may_wait)
+        if samples is None and len(rows):
+            if not (may_wait or all(each.is_cpu for each in dataset.tensors)):
+                return [0] * len(rows)  # Sending the indices would wait too.
+            indices = torch.from_numpy(request.indices[rows])
+            columns = (each.index_select(0, indices.to(each.device)) for each in dataset.tensors)
+            found = [0] * len(rows)
+            for array in (_as_array(each, may_wait) for each in columns):
+                found = list(map(_of_array, array.reshape(len(rows), -1), found))
+            return found
         # Or `__getitems__` has given a batch.
         if isinstance(samples, list) and len(samples) == len(request.indices):
-            return _checksum(samples[row], 0, _DEPTH, may_wait)
-    return 0
+            return [_checksum(samples[row], 0, _DEPTH, may_wait) for row in rows.tolist()]
+    return [0] * len(rows)
+
+
+def _as_array(tensor: torch.Tensor, may_wait: bool) -> NDArray[Any]:
+    if not (tensor.is_cpu or may_wait):
+        raise BlockingIOError("Reading it would wait for the device.")
+    is_plain = tensor.layout is torch.strided and tensor.dtype is not torch.bfloat16
+    return (tensor if is_plain else tensor.to_dense().double()).numpy(force=True)
 
 
 def _checksum(value: Any, crc: int, depth: int, may_wait: bool) -> int:
     """Of the values alone: whether they sit in a list, an array or a tensor does not enter."""
     if isinstance(value, torch.Tensor):
-        if not (value.is_cpu or may_wait):
-            raise BlockingIOError("Reading it would wait for the device.")
-        is_plain = value.layout is torch.strided and value.dtype is not torch.bfloat16
-        return _of_array((value if is_plain else value.to_dense().double()).numpy(force=True), crc)
+        return _of_array(_as_array(value, may_wait), crc)
     if isinstance(value, str):
         # The same files lie elsewhere on another machine.
         is_path = value.startswith("/") and not any(map(value.__contains__, " \n"))
