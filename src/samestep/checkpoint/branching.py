@@ -92,8 +92,8 @@ class ScriptRates:
                 for each, old in zip(self._optimizers, began, strict=True)
             }
             self._replay(taken, left, shares)
-            for optimizer, own in zip(self._optimizers, self._groups, strict=True):
-                self._scale_added_groups(optimizer, loaded[optimizer], len(own))
+            for optimizer, groups in zip(self._optimizers, self._groups, strict=True):
+                self._scale_added_groups(optimizer, loaded[optimizer], len(groups))
         for optimizer in self._optimizers:
             _require_state(optimizer)
 
@@ -147,7 +147,7 @@ class ScriptRates:
     def _trial(self, scheduler: Any, steps: int) -> list[list[float]]:
         """The groups' rates after 0, 1, ... steps, as far as the schedule goes."""
         self._start_anew()
-        rates = []
+        rates: list[list[float]] = []
         # A schedule may know nothing of steps to come, as one in a stream's tokens does not.
         with suppress(ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
             while len(rates) <= steps:
