@@ -128,6 +128,22 @@ def test_a_value_is_not_stored_with_the_weights_of_a_later_update(tmp_path):
     assert bias_in(tmp_path, checkpoint="best") == 0
 
 
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_value_is_not_stored_with_weights_that_were_swapped_back(ranks, tmp_path, processes):
+    def swap():
+        with counting(tmp_path, steps=2) as (run, model, update):
+            for step in run:
+                update(step)
+                step.save("best", by=-step.number)
+                model.bias.data += 1
+                if not step.is_last:
+                    model.bias.data -= 1
+
+    for error in ranks.errors(processes, swap):
+        assert "Step 2 changed the weights after `save" in str(error)
+    assert [(each.value, bias_in(each.path)) for each in ss.checkpoints(tmp_path)] == [(-1, 1)]
+
+
 def test_digits_are_a_step_unless_they_are_a_name(tmp_path):
     with counting(tmp_path, steps=3) as (run, _, update):
         for step in run:

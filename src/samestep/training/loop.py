@@ -172,7 +172,7 @@ class Loop:
             self.open_step = step
             self._updates.seed_body(number, 0)
             try:
-                yield Step(step, self._update, versions)
+                yield Step(step, self._update, versions, self._state.digests)
             except GeneratorExit:
                 # A `break` looks like an exception from here, so the step is committed later.
                 if not step.has_ended:
@@ -206,6 +206,7 @@ class Loop:
             fix = "Pass `by` a value that covers all ranks, as those of `update` and `evaluate` do."
             own = {f'`save("{name}")`': repr(score) for name, score in step.scores.items()}
             self._comm.require_same(f"`save` in step {number}", own, fix)
+            step.require_scored(self._state.digests())
         if self._recording:
             self._recording.end_step(step)
         self._feed.end_step(number)

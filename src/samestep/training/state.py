@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samestep.checkpoint.compat import version_of
+from samestep.checkpoint.digests import of_tensor
 from samestep.checkpoint.placing import Placer
 from samestep.checkpoint.sharing import Links, find_links, parts
 from samestep.checkpoint.structure import share_as_saved
 from samestep.data.batches import map_leaves, tensors_in
 from samestep.distributed.communicator import Communicator
-from samestep.distributed.tensors import is_sharded
+from samestep.distributed.tensors import is_sharded, local
 from samestep.errors import InputError
 from samestep.losses.totals import on_host
 from samestep.modules.buffers import Buffers
@@ -117,6 +118,11 @@ class State:
     def versions(self) -> list[int]:
         """Numbers that change when a parameter does."""
         return [version_of(parameter) for parameter in self.parameters()]
+
+    def digests(self) -> list[bytes]:
+        """Of this rank's parameters. Unlike versions, they see a change through `.data`."""
+        self.modules().reshard()
+        return [of_tensor(local(parameter.detach())) for parameter in self.parameters()]
 
     def parameters(self) -> list[Tensor]:
         found: list[Tensor] = [*self.modules().parameters()]

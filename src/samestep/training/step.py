@@ -34,6 +34,8 @@ class StepRecord:
     saves: dict[str | None, list[int]] = field(default_factory=dict)
     """Each checkpoint's name, with the parameters' versions when it was asked for."""
     scores: dict[str, Score] = field(default_factory=dict)
+    scored: dict[str, list[bytes]] = field(default_factory=dict)
+    """For each of those, the digests of the parameters when it was given."""
     finishes: bool = False
     has_exchanged: bool = False
     """Whether the ranks have met in this step, and so have heard of any request to stop."""
@@ -49,6 +51,17 @@ class StepRecord:
     def is_untouched(self) -> bool:
         return not (self.updates or self.row or self.saves or self.finishes)
 
+    def require_scored(self, digests: list[bytes]) -> None:
+        """`digests` are those of the weights that the step ends with."""
+        for name in self.scores:
+            if self.scored[name] != digests:
+                raise InputError(
+                    f'Step {self.number} changed the weights after `save("{name}", by=...)`, so '
+                    "the checkpoint would not hold those that scored the value. Evaluate and save "
+                    "after the step's last change. To keep the best average, put it in `state` as "
+                    "a module of its own, and evaluate that."
+                )
+
     def log(self, groups: Mapping[str, Any]) -> None:
         row = row_of(groups)
         self.row |= row
@@ -59,12 +72,17 @@ class Step:
     """A step of a `Run`. What it logs and saves is committed when it ends."""
 
     def __init__(
-        self, record: StepRecord, update: Update, versions: Callable[[], list[int]] | None
+        self,
+        record: StepRecord,
+        update: Update,
+        versions: Callable[[], list[int]] | None,
+        digests: Callable[[], list[bytes]],
     ) -> None:
         """`versions` is None if there is nowhere to save."""
         self._record = record
         self._update = update
         self._versions = versions
+        self._digests = digests
 
     @property
     def number(self) -> int:
@@ -141,6 +159,7 @@ class Step:
             one_of("mode", mode, ("min", "max"))
             most = optional_whole_number("keep", keep) or 1
             self._record.scores[name] = Score(float(value), most, mode)
+            self._record.scored[name] = self._digests()
         self._record.saves[name] = self._versions()
 
     def finish(self) -> None:
