@@ -128,6 +128,26 @@ def test_a_value_is_not_stored_with_the_weights_of_a_later_update(tmp_path):
     assert bias_in(tmp_path, checkpoint="best") == 0
 
 
+def test_a_sharded_model_is_ranked_after_its_evaluation(ranks, tmp_path):
+    def train():
+        from torch.distributed.fsdp import fully_shard
+
+        model, data = nn.Linear(1, 1), torch.zeros(4, 1)
+        nn.init.zeros_(model.bias)
+        learner = ss.Learner(fully_shard(model), torch.optim.SGD(model.parameters(), 1.0))
+        plan = ss.Plan(4, batch_size=2, steps=3)
+        with ss.Run(plan, data, state={"net": learner}, directory=tmp_path, progress=False) as run:
+            for step in run:
+                step.update(learner, lambda x: ss.Mean(-model(x)))
+                distance = run.evaluate(data, lambda x: ss.Mean((model(x) - 2).abs()))["loss"]
+                step.save("best", by=distance)
+                with torch.no_grad():
+                    model(data)  # FSDP then keeps the weights whole, which is no change.
+
+    ranks(2, train)
+    assert bias_in(tmp_path, checkpoint="best") == 2
+
+
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_value_is_not_stored_with_weights_that_were_swapped_back(ranks, tmp_path, processes):
     def swap():
