@@ -4,11 +4,12 @@ import json
 import logging
 import pickle
 import random
+import sys
 import time
 from collections import deque
 from difflib import SequenceMatcher
 from functools import partial
-from itertools import chain, count, cycle, islice
+from itertools import accumulate, chain, count, cycle, dropwhile, islice, repeat, takewhile
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import torch
 from torch.utils.data import ChainDataset, IterableDataset
 
 import samestep as ss
-from samestep.data.streams import compat, evaluated
+from samestep.data.streams import compat, evaluated, fingerprints
 from samestep.data.streams.shards import Shards
 from samestep.errors import CheckpointError, InputError
 from tests.streams import support
@@ -309,6 +310,79 @@ def test_a_state_that_omits_what_the_reading_has_gathered_is_not_trusted(kind, r
     with pytest.warns(ss.SamestepWarning, match="lacks what `seen` held"):
         found |= steps_of(make, run={"directory": tmp_path}, **plan)
     assert found == plain_steps(make(), **plan)
+
+
+def by_a_range(data):
+    rest = iter(data)
+    for _ in range(900):
+        yield next(rest)
+
+
+def by_a_named_count(data):
+    numbers = count()
+    return (each for each in data if next(numbers) < 900)
+
+
+def as_long_as(limit, data):
+    return (each for _, each in zip(limit, data, strict=False))
+
+
+LIMITS = {
+    "islice": lambda data: islice(data, 900),
+    "islice that ends with a buffer": lambda data: islice(data, 512),
+    "range": by_a_range,
+    "zip": lambda data: as_long_as(range(900), data),
+    "list": lambda data: as_long_as([0] * 900, data),
+    "repeat": lambda data: as_long_as(repeat(0, 900), data),
+    "count": by_a_named_count,
+    "second variable": lambda data: (x for x, n in zip(data, count()) if n < 900),
+    "enumerate": lambda data: (x for _, x in takewhile(lambda x: x[0] < 900, enumerate(data))),
+    "accumulate": lambda data: as_long_as(takewhile((900).__ge__, accumulate(repeat(1))), data),
+    "cycle": cycle,
+    "dropwhile": lambda data: dropwhile(lambda each: each["id"] % 100 != 7, data),
+}
+
+
+class Limited(Passing):
+    def __init__(self, limit):
+        super().__init__(table(range(1000)))
+        self.limit = limit
+
+    def __iter__(self):
+        yield from self.limit(self.data)
+
+
+@pytest.mark.parametrize("kind", LIMITS)
+def test_a_count_inside_an_iterator_does_not_start_again(kind, tmp_path):
+    make, plan = partial(Limited, LIMITS[kind]), {"batch_size": 70, "steps": 20}
+    found = steps_of(make, stop=6, run={"directory": tmp_path}, **plan)
+    with pytest.warns(ss.SamestepWarning, match="It is read forward"):
+        found |= steps_of(make, run={"directory": tmp_path}, **plan)
+    assert found == plain_steps(make(), **plan)
+
+
+class LimitedByWhatIsLeft(Passing):
+    def __iter__(self):
+        for _ in count():
+            yield from islice(map(dict, self.data), 900 - self.data.place)
+            self.data.place = 0
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Nothing shows the count of an islice.")
+def test_a_limit_that_follows_the_state_is_sought_in(tmp_path):
+    plan, run = {"batch_size": 70, "steps": 20}, {"directory": tmp_path}
+    found = steps_of(lambda: LimitedByWhatIsLeft(Seekable(1500)), stop=6, run=run, **plan)
+    with no_warning():
+        found |= steps_of(lambda: LimitedByWhatIsLeft(Seekable(1500)), run=run, **plan)
+    assert found == plain_steps(Records(900), **plan)
+
+
+def test_an_islice_that_has_no_pickle_is_not_trusted():
+    class AsInPython314(islice):
+        def __reduce__(self):
+            raise TypeError("cannot pickle")
+
+    assert fingerprints.of_iterator(AsInPython314([], 9)) == fingerprints.UNKNOWN
 
 
 class Drawing(Passing):

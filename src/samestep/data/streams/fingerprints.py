@@ -1,7 +1,9 @@
 """A number for a value that a reading holds, which is the same in any process if the value is."""
 
+import itertools
 import pickle
 import random
+import warnings
 import zlib
 from collections.abc import Sized
 from contextlib import suppress
@@ -18,6 +20,11 @@ UNKNOWN = -1
 
 _COMPARED_BYTES = 1 << 16
 _ITEMS = 16
+# All that these keep of earlier items shows in their next one, and so in the records after a seek.
+_PASSING = {
+    *("map", "filter", "zip", "callable_iterator", "chain", "starmap", "filterfalse", "compress"),
+    *("zip_longest", "takewhile", "dropwhile", "batched", "pairwise", "groupby", "_grouper"),
+}
 
 # To pickle a model for each buffer would cost more than reading it.
 _not_small: set[type] = set()
@@ -53,6 +60,30 @@ def of_collection(value: Any) -> int | None:
         return len(value) if isinstance(value, Sized) else None
     except TypeError:  # A tensor with no dimensions, or a progress bar with no total.
         return None
+
+
+def of_iterator(iterator: Any) -> int | None:
+    """Of Python's own. By what is left, which is the same wherever a right reading began."""
+    if isinstance(iterator, itertools.islice):
+        return _of_islice(iterator)
+    if isinstance(iterator, itertools.count):
+        return of_scalar(iterator)
+    if isinstance(iterator, enumerate):
+        return of_scalar(iterator.__reduce__()[1][1])
+    if hasattr(iterator, "__length_hint__"):
+        with suppress(TypeError):  # An endless `repeat`.
+            return of_scalar(iterator.__length_hint__())
+        return None
+    return None if type(iterator).__name__ in _PASSING else UNKNOWN
+
+
+def _of_islice(iterator: Any) -> int:
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            _, (_, *bounds), taken = iterator.__reduce__()
+    except TypeError:  # From Python 3.14, nothing shows its count.
+        return UNKNOWN
+    return of_scalar([None if each is None else each - taken for each in bounds[:2]])
 
 
 def of_object(value: Any, *, only_if_small: bool = False) -> int | None:

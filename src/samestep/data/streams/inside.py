@@ -6,7 +6,7 @@ That tells whether a seek has left something behind, and whether another reading
 import gc
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from itertools import cycle
+from itertools import count, cycle
 from queue import Queue
 from threading import Thread
 from types import CellType, CodeType, FrameType, GeneratorType
@@ -21,6 +21,7 @@ from samestep.data.streams.fingerprints import (
     UNKNOWN,
     of_collection,
     of_generator,
+    of_iterator,
     of_object,
     of_scalar,
 )
@@ -47,6 +48,10 @@ class Inside(Reach):
         """Those of `datasets`."""
         self.owners: dict[int, Any] = {id(each): each for each in roots if is_entered(each)}
         """By id, the user's objects that may have the position."""
+        self._iterators: list[Any] = []
+        """Python's own, which may count."""
+        self._loop_counts: set[int] = set()
+        """The ids of those whose count is judged as the variable of their `for`."""
         self._has_threads = False
         self._steering = Steering()
         super().__init__(roots)
@@ -64,8 +69,12 @@ class Inside(Reach):
     def fingerprints(self, earlier: Earlier) -> Fingerprints:
         """Of what its code changes, and lets decide its records."""
         found = Fingerprints()
-        # A thread that reads ahead is never twice at the same place.
-        for name, value_of in () if self._has_threads else self.variables:
+        if self._has_threads:  # One that reads ahead is never twice at the same place.
+            return found
+        for each in self._iterators:
+            if id(each) not in self._loop_counts and (now := of_iterator(each)) is not None:
+                found.setdefault(f"<{type(each).__name__}>", []).append(now)
+        for name, value_of in self.variables:
             value = value_of()
             was = earlier[id(value)][1] if id(value) in earlier else None
             if name in self._steering.used and (now := self._of(name, value, was)) is not None:
@@ -112,6 +121,7 @@ class Inside(Reach):
         elif module.startswith(_PIPELINES):
             return list(getattr(value, "__dict__", {}).values())
         elif module in ("builtins", "itertools") and issubclass(kind, Iterator):
+            self._iterators.append(value)
             return gc.get_referents(value)
         elif not isinstance(value, type) and is_entered(value):
             if issubclass(kind, Iterator):
@@ -129,6 +139,8 @@ class Inside(Reach):
             return [frame.f_locals.get("self")]
         # With the iterator of a `for` or a `yield from`, which has no name.
         code, held = frame.f_code, gc.get_referents(generator)
+        if self._by_name and (counts := [n for n in held if type(n) in (enumerate, count)]):
+            self._loop_counts |= set(map(id, counts)) - set(map(id, frame.f_locals.values()))
         if is_library(code.co_filename) or frame.f_globals.get("__name__") in _PIPELINES:
             return held
         self._enter_code(code, frame.f_globals)
