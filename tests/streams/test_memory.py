@@ -1,10 +1,11 @@
 """Streams whose functions remember earlier records, or draw random numbers."""
 
 import random
+import sqlite3
 import warnings
 from argparse import Namespace
 from collections import Counter, defaultdict
-from functools import partial
+from functools import cache, partial
 from itertools import chain, count
 
 import numpy as np
@@ -17,6 +18,7 @@ from samestep.data.streams.shards import Shards
 from samestep.errors import InputError
 from tests.streams import support
 from tests.streams.support import SHARDS, Records, Seekable, record, steps_of
+from tests.streams.test_readings import Passing, plain_steps, table
 
 PLAN = {"batch_size": 25, "steps": 12, "shuffle_buffer": 30}
 
@@ -178,12 +180,12 @@ def test_only_what_is_both_changed_and_read_is_kept():
         (lambda each: state["rest"].extend(each) or state["rest"][:4], "state"),
         (lambda each: next(numbers), "numbers"),
     ]:
-        assert Memory([(function, False)]).kept == expected
+        assert Memory([(function, "map")]).kept == expected
     options, other = Namespace(least=3), bytearray()
-    assert Memory([(lambda each: len(each) > options.least, True)]).kept is None
-    assert Memory([(lambda each: each not in other, True)]).kept == "other"
+    assert Memory([(lambda each: len(each) > options.least, "filter")]).kept is None
+    assert Memory([(lambda each: each not in other, "filter")]).kept == "other"
     growing = defaultdict(count().__next__)
-    memory = Memory([(tallies, False), (function := lambda word: growing[word], False)])
+    memory = Memory([(tallies, "map"), (function := lambda word: growing[word], "map")])
     tallies("a")
     assert memory.changed() is None
     function("a")
@@ -208,6 +210,95 @@ def test_a_tokenizing_map_is_shared_and_sought_in(tmp_path):
     mark, _, _, remembers, *_ = steps_of(lambda: data, **plan)[8]["sources"][0]
     assert not remembers
     assert all(place.state for place in mark.places if place.offset)
+
+
+def database():
+    connection = sqlite3.connect(":memory:")
+    connection.execute("create table seen(id primary key)")
+    return connection
+
+
+def is_first(execute, number):
+    return execute("insert or ignore into seen values(?)", (number % 800,)).rowcount
+
+
+def through_a_database(form):
+    connection = database()
+    execute, held = connection.execute, {"seen": connection}
+    functions = {
+        "object": lambda rows: {"id": [n for n in rows["id"] if is_first(connection.execute, n)]},
+        "method": lambda rows: {"id": [n for n in rows["id"] if is_first(execute, n)]},
+        "item": lambda rows: {"id": [n for n in rows["id"] if is_first(held["seen"].execute, n)]},
+    }
+    return table(range(1200)).map(functions[form], batched=True, batch_size=20)
+
+
+class Forwarding(Passing):
+    def __iter__(self):
+        yield from self.data
+
+
+class InADatabase(Passing):
+    def __iter__(self):
+        seen = database()
+        yield from (each for each in self.data if is_first(seen.execute, each["id"]))
+
+
+DATABASES = {form: partial(through_a_database, form) for form in ("object", "method", "item")}
+DATABASES["forwarded"] = lambda: Forwarding(through_a_database("object"))
+DATABASES["in a class"] = lambda: InADatabase(table(range(1200)))
+
+
+@pytest.mark.filterwarnings("ignore:.*read forward instead", "ignore::ResourceWarning")
+@pytest.mark.parametrize("kind", DATABASES)
+def test_what_a_database_has_gathered_is_there_after_a_resume(kind, tmp_path):
+    plan, run = {"batch_size": 70, "steps": 14}, {"directory": tmp_path}
+    found = steps_of(lambda: DATABASES[kind], stop=4, run=run, **plan)
+    found |= steps_of(lambda: DATABASES[kind], run=run, **plan)
+    assert found == plain_steps(Records(800), **plan)
+
+
+def test_arrays_models_and_cached_functions_are_no_memory_of_a_map():
+    array, model, cached = np.arange(9), torch.nn.Linear(1, 1), cache(abs)
+    assert Memory([(lambda each: (array[each], model(each), cached(each)), "map")]).kept is None
+
+
+def in_fives(rows):
+    return {"id": rows["id"][: len(rows["id"]) // 5 * 5 : 5]}
+
+
+def summed(rows):
+    return {"id": int(sum(rows["id"])) % 1500}
+
+
+BATCHED = {
+    "drop": lambda: table(range(600)).map(dict, batched=True, batch_size=150, drop_last_batch=True),
+    "drop all": lambda: table(range(600)).map(
+        dict, batched=True, batch_size=300, drop_last_batch=True
+    ),
+    "batch": lambda: table(range(600)).batch(3).map(summed),
+    "batch of arrays": lambda: (
+        table(range(600)).with_format("numpy").batch(3).with_format(None).map(summed)
+    ),
+    "batch and drop": lambda: table(range(600)).batch(3, drop_last_batch=True).map(summed),
+    "one batch": lambda: table(range(603)).map(in_fives, batched=True, batch_size=None),
+    "indices": lambda: table(range(600)).map(lambda _, n: {"id": n}, with_indices=True),
+    "filter by index": lambda: table(range(600)).filter(lambda _, n: n < 300, with_indices=True),
+    "skip": lambda: table(range(600)).skip(100),
+    "packs short shards": lambda: table(range(27)).map(in_fives, batched=True),
+}
+
+
+@pytest.mark.parametrize("kind", BATCHED)
+def test_a_shuffle_buffer_changes_no_record(kind):
+    expected = sorted(int(each["id"]) for each in BATCHED[kind]())
+    found = steps_of(BATCHED[kind], batch_size=len(expected), steps=1, shuffle_buffer=30)
+    assert found == {1: expected}
+
+
+def test_a_map_that_packs_long_shards_is_shared():
+    data = table(range(603)).map(in_fives, batched=True)
+    assert Shards(ss.Stream(data), "it", splits=True).count == 3
 
 
 class LateNoise(Seekable):

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
+
+Role = Literal["read", "map", "filter"]
 
 STATE_KEY = "examples_iterable"
 _SLEEP = "SLEEP_TIME_ON_THREADS_SHUTDOWN"
@@ -22,6 +24,8 @@ _ROW_BY_ROW = {
     "FilteredExamplesIterable",
     "FormattedExamplesIterable",
 }
+# The functions of `batch`, whose records are the batches.
+_BATCHING = {"_batch_fn", "_batch_arrow_table"}
 
 _earliest_exit = float("-inf")
 
@@ -38,9 +42,27 @@ def nodes_of(dataset: Any) -> int:
 def is_its_shards(dataset: Any) -> bool:
     """Whether its shards, one after another, are known to give its records."""
     layer = getattr(dataset, "_ex_iterable", None)
-    while type(layer).__name__ in _ROW_BY_ROW and not getattr(layer, "with_indices", False):
+    while type(layer).__name__ in _ROW_BY_ROW and not _spans_shards(layer):
         layer = getattr(layer, "ex_iterable", None)
     return type(layer).__name__ in _READERS and not getattr(dataset, "_shuffling", None)
+
+
+def _spans_shards(layer: Any) -> bool:
+    """Whether its records would be others if it began anew in each shard."""
+    if getattr(layer, "with_indices", False) or getattr(layer, "drop_last_batch", False):
+        return True
+    if not _maps_batches(layer):
+        return False
+    takes_all = (layer.batch_size or 0) <= 0
+    return takes_all or getattr(layer.function, "__name__", None) in _BATCHING
+
+
+def _maps_batches(layer: Any) -> bool:
+    return type(layer).__name__ == "MappedExamplesIterable" and layer.batched
+
+
+def has_batched_map(dataset: Any) -> bool:
+    return any(map(_maps_batches, _layers(dataset)))
 
 
 def _layers(dataset: Any) -> Iterator[Any]:
@@ -51,15 +73,15 @@ def _layers(dataset: Any) -> Iterator[Any]:
             yield layer
 
 
-def functions_in(dataset: Any) -> Iterator[tuple[Any, bool]]:
-    """Those of `map`, `filter` and `from_generator`, with arguments; and whether it is a filter."""
+def functions_in(dataset: Any) -> Iterator[tuple[Any, Role]]:
+    """Those of `map`, `filter` and `from_generator`, with arguments; and which each is."""
     for layer in _layers(dataset):
-        is_filter = hasattr(layer, "mask_function")
-        if function := getattr(layer, "mask_function" if is_filter else "function", None):
-            yield partial(function, **getattr(layer, "fn_kwargs", None) or {}), is_filter
+        role: Role = "filter" if hasattr(layer, "mask_function") else "map"
+        if function := getattr(layer, "mask_function" if role == "filter" else "function", None):
+            yield partial(function, **getattr(layer, "fn_kwargs", None) or {}), role
         builder = getattr(getattr(layer, "generate_examples_fn", None), "__self__", None)
         if function := getattr(getattr(builder, "config", None), "generator", None):
-            yield partial(function, **layer.kwargs), False
+            yield partial(function, **layer.kwargs), "read"
 
 
 def shards_in(dataset: Any) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+import sys
 import warnings
 import zlib
 from collections.abc import Sized
@@ -87,7 +88,10 @@ def _of_islice(iterator: Any) -> int:
 
 
 def of_object(value: Any, *, only_if_small: bool = False) -> int | None:
-    """By the start of its pickle. None if it has none."""
+    """By the start of its pickle. None if it has none. SQLite tells whether it was written to."""
+    if isinstance(value, getattr(sys.modules.get("sqlite3"), "Connection", ())):
+        with suppress(Exception):  # It may be closed.
+            return UNKNOWN if value.total_changes else 0
     if only_if_small and type(value) in _not_small:
         return None
     pickler = pickle.Pickler(start := _Start(), 5)

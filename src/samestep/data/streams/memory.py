@@ -39,6 +39,10 @@ _FORGETFUL = {
     *("logging", "loguru", "structlog", "datetime", "decimal", "fractions", "enum"),
 }
 _DATA = {"datasets", "pyarrow", "pandas", "polars", "numpy", "torch", "torchdata", "fsspec", "tqdm"}
+_TRANSFORMING = {
+    *("PIL", "torchvision", "torchaudio", "albumentations", "timm", "jinja2"),
+    *("nltk", "spacy", "sacremoses", "jieba", "json", "string", "operator", "typing"),
+}
 # A longer collection is taken for data, and only its length is followed.
 _ITEMS, _DEPTH = 16, 2
 
@@ -46,18 +50,23 @@ _Variable = tuple[str, Callable[[], Any]]
 
 
 class Memory:
-    """Of some functions, each with whether it is a filter."""
+    """Of some functions, each with its role."""
 
-    def __init__(self, functions: Iterable[tuple[Any, bool]]) -> None:
+    def __init__(self, functions: Iterable[tuple[Any, compat.Role]]) -> None:
         self.kept: str | None = None
         """The name of something that their code both changes and reads."""
+        self.unseen: str | None = None
+        """That of a library's object which a `map` or `filter` may fill, such as a database."""
         self._read: list[_Variable] = []
-        for function, is_filter in functions:
+        for function, role in functions:
             reach = Reach(function)
             self._read += [each for each in reach.variables if each[0] in reach.uses.read]
             for name, value_of in reach.variables:
-                if _is_kept(name, value_of(), reach.uses, is_filter=is_filter):
+                if _is_kept(name, value_of(), reach.uses, is_filter=role == "filter"):
                     self.kept = self.kept or name
+                if role != "read" and name in reach.uses.read and _holds_unseen(value_of()):
+                    self.unseen = self.unseen or name
+        self.kept = self.kept or self.unseen
         self._marks = [mark_of(value_of()) for _, value_of in self._read]
 
     def changed(self) -> str | None:
@@ -80,8 +89,18 @@ def _is_kept(name: str, value: Any, uses: Uses, *, is_filter: bool) -> bool:
         return is_read or hasattr(value, "__contains__")
     if _comes_from(value, _FORGETFUL):
         return False
-    # What a filter asks may be an index or a database that it fills. For a `map` that is rare.
+    # What a filter asks may be an index that it fills, even an array or a table.
     return is_filter or (isinstance(value, MOVING) and not hasattr(value, "write"))
+
+
+def _holds_unseen(value: Any, depth: int = _DEPTH) -> bool:
+    """Whether it is, holds or is a method of a library's object that may be filled."""
+    if isinstance(value, COLLECTIONS):
+        is_looked_at = depth > 0 and len(value) <= _ITEMS
+        return is_looked_at and any(_holds_unseen(each, depth - 1) for each in _items(value))
+    if inspect.isroutine(value):
+        value = getattr(value, "__self__", None)
+    return may_remember(value) and not _comes_from(value, _TRANSFORMING)
 
 
 def may_remember(value: Any) -> bool:

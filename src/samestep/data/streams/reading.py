@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakSet
 
 from samestep.data.streams import compat, states
+from samestep.data.streams.fingerprints import UNKNOWN
 from samestep.data.streams.inside import Fingerprints, Inside, position_in, why_endless
 from samestep.data.streams.memory import Memory
 from samestep.data.streams.states import is_stateful
@@ -74,6 +75,9 @@ class Reading:
         self._owners, self._uses = inside.owners, inside.uses
         self._sleeps |= any(map(compat.sleeps_when_closed, inside.datasets))
         self.fingerprints = inside.fingerprints(self._earlier) if has_state else {}
+        for dataset in inside.datasets if has_state else ():
+            if name := Memory(compat.functions_in(dataset)).unseen:
+                self.fingerprints[name] = [UNKNOWN]
 
     def _shares_with(self, other: "Reading") -> bool:
         return self._iterator is other._iterator or bool(self._positions.keys() & other._positions)

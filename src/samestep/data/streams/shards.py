@@ -3,9 +3,9 @@
 import copy
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol, TypeVar
 
 from samestep.data.streams import compat, states
@@ -53,6 +53,27 @@ def ranks_differ(name: str, where: str) -> Exception:
     )
 
 
+def _packs_across_shards(dataset: Any) -> bool:
+    """Whether a batched `map` is seen to give other records by shard.
+
+    One that packs drops a remainder for each batch. A further one for each shard matters where the
+    shards give few records, and the first records then show it.
+    """
+    if (count := dataset.num_shards) == 1 or not compat.has_batched_map(dataset):
+        return False
+
+    def beginning(parts: Iterable[Any]) -> list[int]:
+        seed_all(0)
+        records = chain.from_iterable(map(compat.unread, parts))
+        return list(map(checksum_of, map(Freezer(), islice(records, _PROBED))))
+
+    with preserved():
+        if len(beginning([dataset.shard(num_shards=count, index=0)])) == _PROBED:
+            return False
+        shards = (dataset.shard(num_shards=count, index=n) for n in range(count))
+        return beginning(shards) != beginning([dataset])
+
+
 class Shards:
     """Without `splits`, the whole stream is the only one."""
 
@@ -67,13 +88,13 @@ class Shards:
                 f"in {nodes}, so the steps would follow the layout. Remove that call; samestep "
                 "shares the stream out."
             )
-        functions = [(source, False)] if callable(source) else []
+        functions: list[tuple[Any, compat.Role]] = [(source, "read")] if callable(source) else []
         self.memory = Memory(compat.functions_in(source) if self._is_of_datasets else functions)
         self._splits = splits and not self.memory.kept
         if self._splits and stream.shards is not None:
             self.count = len(stream.shards)
         elif self._splits and self._is_of_datasets and compat.is_its_shards(source):
-            self.count = source.num_shards
+            self.count = 1 if _packs_across_shards(source) else source.num_shards
         self.is_shared_object = is_stateful(source) and not self._is_of_datasets
         """Whether all readings move one position, in the user's object."""
         self._start, self._claim = None, object()
