@@ -260,7 +260,8 @@ def test_what_a_database_has_gathered_is_there_after_a_resume(kind, tmp_path):
 
 def test_arrays_models_and_cached_functions_are_no_memory_of_a_map():
     array, model, cached = np.arange(9), torch.nn.Linear(1, 1), cache(abs)
-    assert Memory([(lambda each: (array[each], model(each), cached(each)), "map")]).kept is None
+    part = slice(3)  # TRL truncates with one.
+    assert Memory([(lambda each: (array[part], model(each), cached(each)), "map")]).kept is None
 
 
 def in_fives(rows):

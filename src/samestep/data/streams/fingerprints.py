@@ -89,7 +89,8 @@ def _of_islice(iterator: Any) -> int:
 
 def of_object(value: Any, *, only_if_small: bool = False) -> int | None:
     """By the start of its pickle. None if it has none. SQLite tells whether it was written to."""
-    if isinstance(value, getattr(sys.modules.get("sqlite3"), "Connection", ())):
+    connection: Any = getattr(sys.modules.get("sqlite3"), "Connection", ())
+    if isinstance(value, connection):
         with suppress(Exception):  # It may be closed.
             return UNKNOWN if value.total_changes else 0
     if only_if_small and type(value) in _not_small:

@@ -28,7 +28,7 @@ from samestep.data.streams.states import is_stateful
 from samestep.data.streams.uses import Uses, uses_in
 from samestep.data.watch import is_library, is_users
 
-_CONSTANT = (*SCALARS, tuple, frozenset, re.Pattern, np.generic, PurePath)
+_CONSTANT = (*SCALARS, tuple, frozenset, slice, re.Pattern, np.generic, PurePath)
 _CODE = (FunctionType, BuiltinFunctionType, ModuleType, type, *WRAPPERS)
 MOVING = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _IMPLICIT = {"__call__", "__iter__", "__next__", "__getitem__", "__setitem__", "__contains__"}
@@ -39,9 +39,11 @@ _FORGETFUL = {
     *("logging", "loguru", "structlog", "datetime", "decimal", "fractions", "enum"),
 }
 _DATA = {"datasets", "pyarrow", "pandas", "polars", "numpy", "torch", "torchdata", "fsspec", "tqdm"}
-_TRANSFORMING = {
+# Transforms and settings, which a `map` often names.
+_UNFILLED = {
     *("PIL", "torchvision", "torchaudio", "albumentations", "timm", "jinja2"),
     *("nltk", "spacy", "sacremoses", "jieba", "json", "string", "operator", "typing"),
+    *("textwrap", "omegaconf", "ml_collections", "pydantic", "configparser"),
 }
 # A longer collection is taken for data, and only its length is followed.
 _ITEMS, _DEPTH = 16, 2
@@ -100,7 +102,7 @@ def _holds_unseen(value: Any, depth: int = _DEPTH) -> bool:
         return is_looked_at and any(_holds_unseen(each, depth - 1) for each in _items(value))
     if inspect.isroutine(value):
         value = getattr(value, "__self__", None)
-    return may_remember(value) and not _comes_from(value, _TRANSFORMING)
+    return may_remember(value) and not _comes_from(value, _UNFILLED)
 
 
 def may_remember(value: Any) -> bool:
