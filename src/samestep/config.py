@@ -35,9 +35,27 @@ _MACHINE_KEYS = (
 )  # fmt: skip
 _FOLDER_KEYS = ("directory", "output_dir")
 _RESUME_KEYS = ("resume", "resume_from", "resume_from_checkpoint")
+_ISSUERS = (
+    "api secret access private auth bearer refresh sas ssh license hf hub huggingface wandb comet "
+    "neptune mlflow clearml kaggle github gh gitlab openai anthropic gemini google gcp azure aws "
+    "aws_session slack discord telegram"
+).replace(" ", "|")
 _SECRET = re.compile(
-    r"token|(.*_)?((hf|hub|huggingface|wandb|github|auth|access|api|bearer|aws_session)_tokens?"
-    r"|(api|secret|access|private|wandb)_?keys?|passw(or)?d|secrets?)"
+    rf"token|pass|pat|pin|(\w*_)?(({_ISSUERS})_?(tokens?|keys?(_id)?|pat)|\w*passw(or)?d|pwd"
+    r"|passphrase|passcode|(db|user|smtp|proxy)_(pass|pw|pin)|secrets?|credentials?|creds|auth"
+    r"|authorization|cookies?|webhook(_url)?)"
+)
+_MAY_BE_SECRET = re.compile(r"(.*_)?(tokens?|keys?|pat|pass)")
+"""As often a setting, such as `eos_token` or `label_key`, so the value decides."""
+_SECRET_TEXT = re.compile(
+    r"(?<![A-Za-z0-9])((hf|gh[pousr]|github_pat|gsk)_[A-Za-z0-9]{16}|sk-[\w-]*[A-Za-z0-9]{20}"
+    r"|(sk-proj|sk-ant|glpat|xox[abprs])-[\w-]{10}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30}"
+    r"|eyJ[\w-]{8,}\.[\w-]+\.|Bearer [\w.-]{16})[\w.-]*"
+    r"|https://(hooks\.|\S*/webhook)\S*|-----BEGIN [A-Z ]*PRIVATE KEY(?s:.*)"
+    # An entry of a connection string, of JSON or of a `repr`.
+    rf"|(?<![\w/])(?i:{_SECRET.pattern}|accountkey|sharedaccess\w+)(=|[\"']: ?)"
+    r"(?!(\d{1,3}|True|False)([,;&)\s]|$))"
+    r"""("[^"]*"|'[^']*'|\{[^}]*\}|((?!,[\w.]+=)[^;&\s])*)"""
 )
 _CREDENTIALS = re.compile(
     r"(?<=://)[^/:@\s]*:[^/\s]*@"
@@ -105,6 +123,15 @@ def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub("", text) if "://" in text else text
 
 
+def without_secrets(text: str) -> str:
+    """Without the parts whose shape shows them to be secrets."""
+    return _SECRET_TEXT.sub("", without_credentials(text))
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
 def config_changes(saved: Config | None, current: Config | None) -> list[str]:
     """A line for each key that differs. A checkpoint that stored no config takes any."""
     if saved is None:
@@ -129,15 +156,16 @@ def _paths(values: Iterable[Any]) -> list[Path]:
 
 def _word(key: Any) -> str:
     """A key's last part, in snake case."""
-    last = str(key).rpartition(".")[2]
-    return re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", last).lower()
+    return snake_case(str(key).rpartition(".")[2])
 
 
-def _is_left_out(word: str, value: Any) -> bool:
-    if _SECRET.fullmatch(word):
+def _is_left_out(key: str, value: Any) -> bool:
+    word = _word(key)
+    if _SECRET.fullmatch(word) or _SECRET.fullmatch(snake_case(key).replace(".", "_")):
         # `token` may be a number in the vocabulary, or a group of settings.
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        return "passw" in word or not (is_number or (word == "token" and _fields(value)))
+        is_count = is_number and word.endswith(("token", "tokens", "pat", "secret", "secrets"))
+        return not (is_count or (word == "token" and _fields(value)))
     if word in _LAYOUT_KEYS:
         # As a group of settings, or with other text, the name means something else.
         items = value if isinstance(value, list | tuple) else [value]
@@ -191,9 +219,15 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if (fields := _fields(value)) is None:
         yield path, _plain(value, path)
         return
-    for name, item in fields.items():
-        if not _is_left_out(_word(name), item):
-            yield from _flattened(item, f"{path}.{name}" if path else str(name))
+    for nth, (name, item) in enumerate(fields.items(), 1):
+        own = str(name) if without_secrets(str(name)) == str(name) else f"item {nth}"
+        if not _is_left_out(key := f"{path}.{own}" if path else own, item):
+            yield from _flattened(item, key)
+
+
+def _looks_random(text: str) -> bool:
+    runs = re.findall(r"[A-Za-z0-9+/-]{16,}", text)
+    return any(len(re.findall(r"[a-z][A-Z]|[A-Za-z]\d|\d[A-Za-z]", run)) > 3 for run in runs)
 
 
 def _plain(value: Any, path: str) -> Any:
@@ -214,7 +248,10 @@ def _plain(value: Any, path: str) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, str | os.PathLike):
-        return without_credentials(str(value))
+        # None, which is also what the option holds in a start that is not given the secret.
+        if _MAY_BE_SECRET.fullmatch(_word(path)) and _looks_random(str(value)):
+            return None
+        return without_secrets(str(value)) or (None if value else "")
     if _fields(value) is not None:
         return dict(_flattened(value, ""))
     if isinstance(value, Sequence | Set) and not isinstance(value, range | bytes):
@@ -226,4 +263,4 @@ def _plain(value: Any, path: str) -> Any:
             f"`{path}` in `config` is a {type(value).__name__}, which cannot be stored and "
             "compared. Leave it out, or pass what it is made from."
         )
-    return without_credentials(text)
+    return without_secrets(text)

@@ -1,6 +1,7 @@
 """What shows a change however far two runs have drifted: samples, the loss's values, arguments."""
 
 import json
+import re
 import shutil
 import sys
 from argparse import Namespace
@@ -11,12 +12,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import samestep as ss
 from samestep.compare.stored import read_run
 from samestep.compare.verdict import OTHER, SAME, UNKNOWN, compare
+from samestep.errors import InputError
 from samestep.record import files
-from samestep.record.arguments import arguments_digest
+from samestep.record.arguments import argument_digests
 from samestep.record.reads import values_read
 from tests.compare import experiments
 from tests.compare.test_small_changes import told
@@ -57,16 +60,6 @@ def test_after_drift_what_is_not_known_is_not_taken_for_the_same(twins):
     b = read_run(twins[1])
     del b.attempts[0]["notes"]
     told(compare(a, b), UNKNOWN, "what their losses read is not known")
-
-
-def test_other_arguments_cast_doubt_unless_there_is_a_config(twins):
-    a, b = map(read_run, twins)
-    for run, digest in ((a, "00aa"), (b, "00bb")):
-        run.attempts[0]["options"] = {"arguments": digest}
-    told(compare(a, b), UNKNOWN, "Pass the options as `config`")
-    for run in (a, b):
-        run.attempts[0]["config"] = {"width": 48}
-    told(compare(a, b), SAME)
 
 
 @pytest.mark.parametrize(("change", "status"), [(None, SAME), ("decay by hand", UNKNOWN)])
@@ -219,27 +212,121 @@ def test_the_values_that_a_loss_reads_are_its_settings_and_no_secret():
         assert word not in json.dumps(found)
 
 
-def test_the_arguments_digest_follows_options_but_no_layout_place_or_secret(tmp_path, monkeypatch):
+def test_a_key_is_kept_only_if_the_code_spells_it_out():
+    def found(**weights):
+        def loss(batch):
+            weights["last"] = float(batch)
+            return weights["kl"] * batch + sum(weights.values())
+
+        return values_read([loss], [])
+
+    def named(**weights):
+        return values_read([lambda batch: weights["kl"] * batch + sum(weights.values())], [])
+
+    ours = named(kl=0.5, hunter2=1.0, acme=2.0)
+    own = {name: value for name, value in ours.items() if name.startswith("weights.")}
+    assert own == {"weights.kl": 0.5, "weights.item 1": 2.0, "weights.item 2": 1.0}
+    assert named(kl=0.5, hunter2=2.0, acme=1.0) != ours
+    assert found(kl=0.5, last=1.0) == found(kl=0.5, last=2.0)
+
+
+@pytest.fixture
+def digests(tmp_path, monkeypatch):
     script = ModuleType("__main__")
     script.__file__ = str(tmp_path / "train.py")
-    (tmp_path / "train.py").write_text('LOSSES = "focal", "plain"')
+    monkeypatch.chdir(tmp_path)
+    for folder in ("x/a", "y/a", "x/b"):
+        (tmp_path / folder).mkdir(parents=True)
 
-    def digest(line):
+    def digests(line, *, is_resumed=False):
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, "__main__", script)
             patch.setattr(sys, "argv", ["train.py", *line.split()])
-            return arguments_digest()
+            return argument_digests(tmp_path / "run", is_resumed=is_resumed)
 
-    usual = "data/a --loss focal --smoothing 0.1 --mixup"
+    return digests
+
+
+def test_the_arguments_digest_has_no_layout_place_or_secret(digests, tmp_path):
+    usual = "big --data x/a --loss focal --smoothing 0.1 --mixup"
     for same in (
-        "/mnt/b --mixup --smoothing=1e-1 --loss=focal",
-        f"{usual} --micro-batch 4 --num_workers=2 --grad-accum 3 --bf16 --run-name plain --out 7",
-        f"{usual} --password --hunter2 --api-key 1234 --db postgres://me:hunter2@host",
-        "loss=focal smoothing=0.1 trainer.devices=2 --mixup",
+        "--bf16 big --mixup --smoothing=1e-1 --loss=focal --data y/a",
+        "--out 7 big data=y/a loss=focal smoothing=0.1 trainer.devices=2 --mixup",
+        f"{usual} --micro-batch 4 --num_workers=2 --grad-accum 3 --run-name plain --to ./run",
+        f"{usual} --eval-batch-size 7 --log-every 10 --save_steps 5 --no-progress --gpus 0 1",
+        f"{usual} --password -hunter2 --api-key 1234 --precision bf16-mixed --resume",
     ):
-        assert digest(same) == digest(usual), same
-    others = [
-        usual.replace(*pair) for pair in (("0.1", "0.2"), ("focal", "plain"), ("--mixup", ""))
-    ]
-    assert len({*map(digest, [usual, f"{usual} -k 3", *others])}) == 5
-    assert arguments_digest() is None  # Those of pytest.
+        assert digests(same) == digests(usual), same
+    assert digests(f"{usual} --ckpt_path x/b", is_resumed=True) == digests(usual)
+    assert digests("--db pg://me:a@host") == digests("--db pg://me:b@host")
+    for line in (usual, "aHVudGVyMg==", "--db a;Password=hunter2", "--password -hunter2"):
+        assert not re.search("(?i)focal|big|unter|hvud", json.dumps(digests(line)))
+    assert argument_digests(tmp_path, is_resumed=False) == {}  # Those of pytest.
+
+
+def test_every_other_value_enters_the_arguments_digest(digests):
+    pairs = [
+        ("--act {}", "silu", "gelu"), ("--aux 0:0,{}:0.001", 30, 50), ("-k{}", 3, 4),
+        ("--seed {}", 12345678, 12345679), ("--bf16 {}", "big", "small"), ("--amp {}", 0.5, 0.6),
+        ("--out o {}", "wide", "deep"), ("model.name={}", "big", "small"), ("--rank {}", 4, 8),
+        ("--teacher-dir {}/a", "x", "y"), ("--data x/{}", "a", "b"), ("--ckpt_path x/{}", "a", "b"),
+        ("--eos_token {}", "a", "b"), ("--label-key {}", "a", "b"), ("--eval-batches {}", 1, 2),
+        ("--model name={}", "a", "b"), ("--kind {}", "run", "./x"), ("--pat {}", 5, 6),
+        ("--train-config {}/a", "x", "y"), ("--opts pass={}", 1, 2),
+        ("--widths 1 {}", 2, 3), ("--auth --lr {}", 1, 2), ("--precision {}", 0.1, 0.2),
+    ]  # fmt: skip
+    lines = ["", "--mixup", *(line.format(each) for line, *values in pairs for each in values)]
+    assert len({digests(line)["arguments"] for line in lines}) == len(lines)
+
+
+def test_other_arguments_cast_doubt_unless_there_is_a_config(twins, digests):
+    a, b = map(read_run, twins)
+    for run, line in ((a, "--lr 1 --act silu"), (b, "--lr 1 --act gelu --mixup")):
+        run.attempts[0]["options"] = digests(line)
+    told(compare(a, b), UNKNOWN, "(options: argument act, options: argument mixup). If it cannot")
+    a.attempts[0]["options"], b.attempts[0]["options"] = digests("big"), digests("small")
+    told(compare(a, b), UNKNOWN, "(options: arguments)")
+    for run, size in ((a, 7), (b, 32)):
+        run.attempts[0]["config"] = {"eval_batch_size": size, "log_every": size, "name": str(size)}
+    told(compare(a, b), SAME)
+    for run, name in ((a, "big"), (b, "small")):
+        run.attempts[0]["config"]["model.name"] = name
+    told(compare(a, b), UNKNOWN, "(config: model.name)")
+
+
+def with_activation(directory, act, *, is_wrapped=False, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 16), act(), nn.Linear(16, 4))
+    if is_wrapped:
+        model[0] = checkpoint_wrapper(model[0])
+        model = nn.DataParallel(model)
+    learner = ss.Learner(model, torch.optim.AdamW(model.parameters(), 1e-2), precision="bf16")
+    options = {"directory": directory, "progress": False, "audit": False} | options
+    with ss.Run(ss.Plan(100, batch_size=20, steps=20), X, state={"net": learner}, **options) as run:
+        for step in run:
+            step.update(learner, lambda x: ss.Mean((model(x / 8).float() - x) ** 2))
+    return read_run(directory)
+
+
+def test_another_activation_is_another_model_and_a_wrapper_is_not(tmp_path):
+    a = with_activation(tmp_path / "a", nn.SiLU)
+    result = compare(a, with_activation(tmp_path / "b", nn.GELU, micro_batch=7))
+    assert result.status != SAME
+    assert ("model", "modules", ["1 SiLU"], ["1 GELU"]) in result.differences
+    told(compare(a, with_activation(tmp_path / "c", nn.SiLU, is_wrapped=True, micro_batch=7)), SAME)
+
+
+def test_lightnings_folders_are_named(tmp_path):
+    first, last = (tmp_path / "root/lightning_logs" / f"version_{n}" for n in (9, 10))
+    train(first, stop=11)
+    record = first / files.ATTEMPTS  # As a kill leaves it.
+    record.write_text(re.sub(r'{"end".*\n', "", record.read_text()))
+    train(tmp_path / "whole")
+    whole = read_run(tmp_path / "whole")
+    train(first.with_name("version_11"), micro_batch=7)
+    told(compare(whole, read_run(first)), UNKNOWN, "Compare again once it has ended")
+    shutil.rmtree(first.with_name("version_11"))
+    train(shutil.copytree(first, last))
+    told(compare(whole, read_run(first)), UNKNOWN, f"Pass that one: {last}")
+    with pytest.raises(InputError, match="lightning_logs/version_10"):
+        read_run(tmp_path / "root")

@@ -179,3 +179,36 @@ def test_no_secret_is_stored_however_it_is_spelled(tmp_path):
     assert stored(tmp_path) == {"ckpt_path": "https://host/a.pt?v=2&"}
     assert not any(b"31415926535" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
     assert train(tmp_path, options("27182818284"), steps=3) == [3]
+
+
+def test_a_secret_is_known_by_its_name_or_its_shape(tmp_path):
+    def options(secret):
+        names = "openai_key github_pat auth credentials sas_token pwd slack_webhook DB_PASS"
+        long = secret * 4
+        shapes = [f"sk-{long}", f"ghp_{long}", f"hf_{long}", f"eyJ{long}.{long}.{long}"]
+        shapes += [f"AKIA{long.upper()}", f"https://hooks.invalid/services/{secret}"]
+        return dict.fromkeys(names.split(), secret) | {
+            "pin": sum(secret.encode()), "wandb": {"key": secret}, "acme_key": long,
+            "db": f"Server=x;Password={secret};Database=y", "weights": {f"hf_{long}": 1.0},
+            "json": json.dumps({"api_key": secret, "n": 2}), "acme_token": long, "extra": shapes,
+        }  # fmt: skip
+
+    train(tmp_path, options("fake1x2"))
+    assert stored(tmp_path) == {
+        "acme_key": None, "acme_token": None, "extra": [None] * 6, "weights.item 1": 1.0,
+        "db": "Server=x;;Database=y", "json": '{", "n": 2}',
+    }  # fmt: skip
+    assert not any(b"fake1x2" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+    assert train(tmp_path, options("fake3y4") | {"acme_key": None}, steps=3) == [3]
+
+
+def test_a_setting_that_is_named_a_little_like_a_secret_is_kept(tmp_path):
+    options = {
+        "eos_token": "<|reserved_special_token_0|>", "pad_token": "[PAD]", "text_key": "text",
+        "label_key": "observation/image2caption", "session_key": "SessionId", "pin_memory": True,
+        "d_key": 64, "token": 3, "max_tokens": 9, "two_pass": True, "split_pat": "a+", "pat": 5,
+        "data": "sk-wikipedia-cleaned-2023/token=bpe", "model": "hf_bert", "author": "me",
+        "revision": "0a1b2c3d4e5f60718293a4b5c6d7e8f9", "extra": "eos_token=x,lr=3", "prefix": "",
+    }  # fmt: skip
+    train(tmp_path, options)
+    assert stored(tmp_path) == options

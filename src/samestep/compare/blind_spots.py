@@ -1,6 +1,5 @@
 """What may differ between two runs, and could not have shown in their numbers."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,8 @@ import numpy as np
 from samestep.compare.differences import Difference, Stages, facts_of
 from samestep.compare.jumps import Finding
 from samestep.compare.pair import Pair
-from samestep.compare.stored import StoredRun
+from samestep.compare.stored import StoredRun, continued_in
+from samestep.record.arguments import ALL, ONE, is_incidental
 
 DRIFTED = 0.3, 1e-2
 """Past these distances of gradient and loss, a change of the loss by a tenth can hide."""
@@ -20,17 +20,14 @@ _UNGROWN = 10 * _PLAIN_FLOAT32, _PLAIN_FLOAT32
 """Past these, logs alone do not tell rounding that has grown from a change that adds up."""
 _CONTENTS_EVERY = 64
 """At the least, as for samples that lie on a device."""
-_ARGUMENTS = "options: arguments"
-_NAMES_THE_RUN = re.compile(
-    r"(.*\.)?((run|exp|experiment)_?(name|id|dir)|name|out|(out|log|save)_?dir)"
-)
 
 
 def blind_spots(pair: Pair) -> Iterator[Finding]:
     yield from _of_ends(pair)
     if (names := suspects(pair)) and (step := pair.first_beyond(*_COARSE)):
         text = f"From step {step:,} on the runs are too far apart to show whether a difference"
-        fix = " Pass the options as `config`, which compares them by name." * (_ARGUMENTS in names)
+        are_options = all(_is_argument(name) or name.startswith("config: ") for name in names)
+        fix = " If it cannot, give both runs a `config` that leaves it out." * are_options
         yield Finding(step, False, f"{text} matters ({listed(names, 3)}).{fix}")
     elif not pair.is_recorded and (step := pair.first_beyond(*_UNGROWN)):
         text = f"From step {step:,} on the logs differ by more than float32 rounds in one step."
@@ -70,8 +67,11 @@ def _of_ends(pair: Pair) -> Iterator[Finding]:
         last, is_shorter = run.last_step, run.last_step < other.last_step
         if run.has_ended is False or (is_shorter and not run.has_ended):
             of = "".join(f" of {steps}" for steps in run.values("plan", "steps")[-1:])
-            text = f"{label} has not finished: it is at step {last}{of}, and is still going or was"
-            yield Finding(None, False, f"{text} stopped. Compare again once it has ended.")
+            why = "is still going or was stopped. Compare again once it has ended."
+            if later := continued_in(run):
+                why = f"was resumed in another folder. Pass that one: {later}"
+            text = f"{label} has not finished: it is at step {last}{of}, and {why}"
+            yield Finding(None, False, text)
         elif is_shorter:
             text = f"{label} ends at step {last:,}, and the other goes on to step"
             found = Finding(last + 1, True, f"{text} {other.last_step:,}.")
@@ -92,7 +92,7 @@ def _is_cut_off(run: StoredRun, other: StoredRun) -> bool:
 
 def _may_matter(pair: Pair, difference: Difference) -> bool:
     section, name, *values = difference
-    if f"{section}: {name}" == _ARGUMENTS:
+    if _is_argument(f"{section}: {name}"):
         return not pair.are_configs_known()  # These say which of them differ.
     if section in ("config", "options"):
         are_known = section == "options" or pair.are_configs_known()
@@ -107,13 +107,17 @@ def _may_matter(pair: Pair, difference: Difference) -> bool:
     return acts and pair.distance_at(step) > _PLAIN_FLOAT32
 
 
+def _is_argument(name: str) -> bool:
+    return name == f"options: {ALL}" or name.startswith(f"options: {ONE}")
+
+
 def _is_incidental(name: str, value: Any, run: StoredRun) -> bool:
-    """A script's own name for the run, or for a part of its layout."""
-    if isinstance(value, str) and _NAMES_THE_RUN.fullmatch(name):
+    """By its name, or as a script's own name for a part of the layout."""
+    values = value.values() if isinstance(value, Stages) else [value]
+    if all(is_incidental(name, each) for each in values):
         return True
     names = "processes", "micro_batch", "micro_tokens", "workers"
     layout = [each for own in names for each in run.values("layout", own)]
-    values = value.values() if isinstance(value, Stages) else [value]
     return all(each in layout and (each is None or type(each) is int) for each in values)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.compare.stored import SECTIONS, Attempt, StoredRun
+from samestep.record.arguments import ALL, ONE
 
 _BOOKKEEPING = ("(length)", "last_epoch", "_step_count", "_is_initial", "_within_step", "verbose")
 _WEIGHTS_TOLERANCE, _RECAST_WEIGHTS_TOLERANCE = 1e-4, 5e-2
@@ -26,6 +27,8 @@ class Difference(NamedTuple):
 
 def differences(a: StoredRun, b: StoredRun) -> list[Difference]:
     found = [each for section in SECTIONS for each in _of_section(section, a, b)]
+    if any(each.section == "options" and each.name.startswith(ONE) for each in found):
+        found = [each for each in found if each[:2] != ("options", ALL)]
     return sorted([*_of_weights(a, b), *found], key=lambda each: each.section != "plan")
 
 
@@ -63,9 +66,14 @@ def _of_section(section: str, a: StoredRun, b: StoredRun) -> Iterator[Difference
     for name in ours | theirs:
         # Versions differ in the names that they know, but a user's names are all meant.
         is_meant = section in ("plan", "config") or name.endswith("type")
+        is_meant |= section == "options" and ALL in ours and ALL in theirs
         is_compared = (name in ours and name in theirs) or (is_meant and are_known)
         if is_compared and ours.get(name) != theirs.get(name):
-            yield Difference(section, name, ours.get(name), theirs.get(name))
+            x: Any = ours.get(name)
+            y: Any = theirs.get(name)
+            if section == "model" and name.endswith("modules") and type(x) is type(y) is list:
+                x, y = [each for each in x if each not in y], [each for each in y if each not in x]
+            yield Difference(section, name, x, y)
 
 
 def has_same_order(a: StoredRun, b: StoredRun) -> bool:

@@ -49,8 +49,8 @@ def evidence(result: Comparison) -> list[str]:
     if result.status == SAME and result.drifted_at:
         lines.append(
             f"From step {result.drifted_at:,} on they have drifted too far for a small change to "
-            "show. But their code, options, optimizer settings, the values that the loss reads and "
-            "the samples that were checked are the same to the end."
+            "show. But their code, modules, `config` or else arguments, optimizer settings, the "
+            "values that the loss reads and the samples that were checked are the same to the end."
         )
     return lines
 

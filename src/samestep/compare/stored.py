@@ -93,6 +93,26 @@ def read_run(path: Path) -> StoredRun:
     return run
 
 
+def continued_in(run: StoredRun) -> Path | None:
+    """Lightning resumes a run in a new `version_N`, whose record begins with the earlier starts."""
+
+    def starts(path: Path) -> list[Attempt]:
+        return [each | {"notes": None, "end": None} for each in files.read_attempts(path)]
+
+    with suppress(OSError):
+        own, versions = starts(run.path), _versions(run.path.resolve().parent, "")
+        for path in versions if own and run.path.resolve() in versions else ():
+            if len(other := starts(path)) > len(own) and other[: len(own)] == own:
+                return path
+    return None
+
+
+def _versions(folder: Path, below: str) -> list[Path]:
+    """Lightning's runs, from the newest."""
+    found = filter(_is_run, folder.glob(f"{below}version_*"))
+    return sorted(found, key=lambda path: (len(path.name), path.name), reverse=True)
+
+
 def _require_run(path: Path) -> None:
     if not path.exists():
         raise InputError(f"There is no {path}. Pass the `directory` of a run.")
@@ -103,6 +123,7 @@ def _require_run(path: Path) -> None:
         if _is_run(parent):
             raise InputError(f"{path} is {what or 'a folder'} of a run. Pass the run: {parent}")
     inside = sorted(each for each in path.iterdir() if _is_run(each)) if path.is_dir() else []
+    inside = _versions(path, "") or inside or _versions(path, "*/")
     fix = f"Pass one of its runs, such as {inside[0]}" if inside else "Pass the `directory` of one."
     problem = f"is {what}" if what else f"has no {METRICS}, record or checkpoints"
     raise InputError(f"{path} {problem}, so it is not a run. {fix}")

@@ -3,6 +3,7 @@
 import platform
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -20,9 +21,10 @@ from samestep.devices.accelerator import properties
 from samestep.distributed.tensors import held_by
 from samestep.modules.compat import is_fabric_module
 from samestep.modules.wrappers import Modules, fsdp_groups, is_compiled, plain_name
-from samestep.record.arguments import arguments_digest
+from samestep.record.arguments import argument_digests
 from samestep.record.code import code_facts, may_autocast
 from samestep.record.files import by_setting, numbered
+from samestep.record.reads import OF_WRAPPERS
 
 Facts = dict[str, Any]
 
@@ -45,7 +47,9 @@ class Trained(NamedTuple):
     """As the framework spells it, such as "bf16" or "16-mixed"."""
 
 
-def describe(feed: Feed, trained: Mapping[str, Trained], processes: int) -> dict[str, Facts]:
+def describe(
+    feed: Feed, trained: Mapping[str, Trained], processes: int, directory: Path, done: int
+) -> dict[str, Facts]:
     plan, layout = feed.plan, feed.layout
     modules = Modules(each.model for each in trained.values())
     length = {"steps": plan.steps} if plan.steps < _NO_END else {}
@@ -55,7 +59,7 @@ def describe(feed: Feed, trained: Mapping[str, Trained], processes: int) -> dict
         "optimizer": {},
         "scheduler": {},
         "code": code_facts(),
-        "options": {"arguments": found} if (found := arguments_digest()) else {},
+        "options": argument_digests(directory, is_resumed=done > 0),
         "layout": {
             "processes": processes,
             "micro_batch": layout.micro_batch,
@@ -110,14 +114,25 @@ def _model(trained: Trained) -> Facts:
     modules, parameters = list(trained.model.modules()), list(trained.model.parameters())
     dropouts = [each for each in modules if "Dropout" in type(each).__name__]
     kinds = {type(each).__name__ for each in modules}
+    counts = Counter(filter(None, map(_class_of, modules)))
     return {
         "parameters": sum(each.numel() for each in parameters),
         "trainable parameters": sum(each.numel() for each in parameters if each.requires_grad),
+        "modules": [f"{n} {kind}" for kind, n in sorted(counts.items())],
         "dropout": sorted({p for m in dropouts if type(p := vars(m).get("p")) is float and p}),
         "BatchNorm": any("BatchNorm" in kind for kind in kinds),
         "bias before BatchNorm": _has_idle_bias(modules),
         "routes to experts": any(re.search("(?i)moe|expert|router", kind) for kind in kinds),
     }
+
+
+def _class_of(module: nn.Module) -> str | None:
+    """As on any layout. None for a wrapper."""
+    if isinstance(module, torch.jit.ScriptModule):
+        name = str(getattr(module, "original_name", "ScriptModule"))
+    else:  # FSDP puts a class of its own in front of a module's.
+        name = next(k for k in type(module).__mro__ if not OF_WRAPPERS.match(k.__module__)).__name__
+    return None if name == "Module" else re.sub(r"^(Sync)?BatchNorm(\dd)?$", "BatchNorm", name)
 
 
 def _has_idle_bias(modules: list[nn.Module]) -> bool:

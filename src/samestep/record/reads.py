@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from samestep.config import without_secrets
 from samestep.losses.terms import Joint, functions_of
 from samestep.modules.attributes import is_installed, is_plain
 from samestep.record.arguments import is_left_out
@@ -31,19 +32,20 @@ _LARGEST = 1e6
 _OTHER = "something else"
 _ALWAYS = {"forward", "__call__", "config"}
 _WRITERS = {"append", "extend", "add", "update", "pop", "add_", "mul_", "copy_", "lerp_"}
-_OF_WRAPPERS = re.compile(r"torch\.(nn\.parallel|distributed|_dynamo)|.*fabric")
+OF_WRAPPERS = re.compile(r"torch\.(nn\.parallel|distributed|_dynamo)|.*fabric")
 _NO_SETTING = re.compile(r"_.*|.*(steps|epochs)")
 
 
 def values_read(functions: Iterable[Any], models: Iterable[nn.Module]) -> dict[str, Any]:
     """As flat JSON. Several values of one name, as in a model's layers, are a sorted list."""
     search = _Search(functions, models)
-    found = {}
+    found: defaultdict[str, set[Any]] = defaultdict(set)
     for (owner, name), values in search.found.items():
         if name not in search.written:
-            own = sorted({search.shown(each) for each in values}, key=repr)
-            found[f"{owner}.{name}"] = own if len(own) > 1 else own[0]
-    return found
+            found[search.label(owner, name)].update(map(search.shown, values))
+    return {
+        name: sorted(own, key=repr) if len(own) > 1 else own.pop() for name, own in found.items()
+    }
 
 
 class _Text(NamedTuple):
@@ -59,6 +61,8 @@ class _Search:
         """What the loss itself stores is a result, which follows the rounding and the cut."""
         self._names, self._texts = set(_ALWAYS), set[str]()
         self._spaces: list[tuple[str, Mapping[Any, Any], set[str]]] = []
+        self._keys: dict[tuple[str, str], int] = {}
+        """The place of each key of the user's data, which is kept no more than any other text."""
         self._seen: dict[int, Any] = {}
         self._queue = deque((type(each).__name__, each) for each in (*models, *functions))
         self._roots = {id(each) for _, each in self._queue}
@@ -72,6 +76,10 @@ class _Search:
                 for name in sorted((space.keys() & self._names) - taken):
                     taken.add(name)
                     self._take(owner, name, space[name])
+
+    def label(self, owner: str, name: str) -> str:
+        place = None if name in self._names else self._keys.get((owner, name))
+        return f"{owner}.item {place}" if place else f"{owner}.{name}"
 
     def shown(self, value: Any) -> Any:
         if type(value) is _Text:
@@ -121,7 +129,10 @@ class _Search:
         elif issubclass(kind, dict):
             # Its keys need not be mentioned, as in `for name, weight in weights.items()`.
             if kind is dict and len(value) <= _MOST_ITEMS and name not in self.written:
-                self._take_all(name, {k: v for k, v in value.items() if type(v) is float})
+                floats = {k: v for k, v in value.items() if type(v) is float}
+                keys = sorted(str(key) for key in floats if type(key) in (str, int))
+                self._keys |= {(name, key): nth for nth, key in enumerate(keys, 1)}
+                self._take_all(name, floats)
             if dict.__len__(value) <= _MOST_ENTRIES:
                 self._spaces.append((name, dict(dict.items(value)), set()))
         elif issubclass(kind, type):
@@ -159,7 +170,7 @@ class _Search:
         if is_module:
             name = kind.__name__
             self._queue.extend((name, each) for each in space.get("_modules", {}).values())
-            if _OF_WRAPPERS.match(kind.__module__) and not kind.__name__.startswith("FSDP"):
+            if OF_WRAPPERS.match(kind.__module__) and not kind.__name__.startswith("FSDP"):
                 return
             name = name.removeprefix("FSDP")
             self.found[name, "training"].add(space.get("training"))
@@ -177,8 +188,7 @@ class _Search:
     def _take_all(self, owner: str, values: Mapping[Any, Any]) -> None:
         if owner not in self.written:
             for name in sorted(values, key=str):
-                # A key of the user's data is kept no more than any other text.
-                is_shown = type(name) is int or (type(name) is str and name.isidentifier())
+                is_shown = type(name) in (str, int) and _without_secrets(str(name)) == str(name)
                 self._take(owner, str(name) if is_shown else "item", values[name])
 
 
@@ -249,4 +259,5 @@ def _is_librarys(kind: Any) -> bool:
 
 
 _is_installed = lru_cache(maxsize=1024)(is_installed)
+_without_secrets = lru_cache(maxsize=4096)(without_secrets)
 _is_left_out = lru_cache(maxsize=4096)(is_left_out)

@@ -103,7 +103,8 @@ class Recorder:
         if not finished_steps and not self._is_idle:
             entry["weights"] = self._sketch_weights(weights)
         if self._comm.rank == 0:
-            entry |= self._tried(describe, self._feed, trained, self._comm.size) or {}
+            place = self._directory, finished_steps
+            entry |= self._tried(describe, self._feed, trained, self._comm.size, *place) or {}
             entry["learners"] = [name for name, each in trained.items() if each.optimizers]
             entry["holders"] = {
                 name: self._tried(self._optimizers[name].holders) or {}
