@@ -255,6 +255,7 @@ def test_the_arguments_digest_has_no_layout_place_or_secret(digests, tmp_path):
         f"{usual} --micro-batch 4 --num_workers=2 --grad-accum 3 --run-name plain --to ./run",
         f"{usual} --eval-batch-size 7 --log-every 10 --save_steps 5 --no-progress --gpus 0 1",
         f"{usual} --password -hunter2 --api-key 1234 --precision bf16-mixed --resume",
+        f"--gradient-checkpointing {usual}",
     ):
         assert digests(same) == digests(usual), same
     assert digests(f"{usual} --ckpt_path x/b", is_resumed=True) == digests(usual)

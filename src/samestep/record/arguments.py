@@ -15,6 +15,7 @@ ALL, ONE = "arguments", "argument "
 
 _FLAG = r"(use_|no_)?(cuda|amp|autocast|bf16|fp16|tf32|compile|ddp|fsdp|wandb)|verbose|quiet"
 _FLAG += r"|distributed|(no_|disable_|enable_|show_)?(progress(_bar)?|tqdm)"
+_FLAG += r"|(gradient|grad|activation)_checkpointing"
 _OF_THE_MACHINE = re.compile(
     rf"(.*\.)?({_FLAG}"
     r"|(.*_)?(micro_?(batch|bs|tokens)(es|_size)?|accum(ulate|ulation)?(_steps)?|workers|n?gpus?)"
