@@ -41,17 +41,17 @@ _ISSUERS = (
     "aws_session slack discord telegram"
 ).replace(" ", "|")
 _SECRET = re.compile(
-    rf"token|pass|pat|pin|(\w*_)?(({_ISSUERS})_?(tokens?|keys?(_id)?|pat)|\w*passw(or)?d|pwd"
+    rf"token|pass|pat|pin|\w*passw(or)?d|(\w*_)?(({_ISSUERS})_?(tokens?|keys?(_id)?|pat)|pwd"
     r"|passphrase|passcode|(db|user|smtp|proxy)_(pass|pw|pin)|secrets?|credentials?|creds|auth"
     r"|authorization|cookies?|webhook(_url)?)"
 )
 _MAY_BE_SECRET = re.compile(r"(.*_)?(tokens?|keys?|pat|pass)")
 """As often a setting, such as `eos_token` or `label_key`, so the value decides."""
 _SECRET_TEXT = re.compile(
-    r"(?<![A-Za-z0-9])((hf|gh[pousr]|github_pat|gsk)_[A-Za-z0-9]{16}|sk-[\w-]*[A-Za-z0-9]{20}"
+    r"(?<![A-Za-z0-9])((hf|gh[pousr]|github_pat|gsk)_[A-Za-z0-9]{16}|sk-[\w-]{,200}[A-Za-z0-9]{20}"
     r"|(sk-proj|sk-ant|glpat|xox[abprs])-[\w-]{10}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30}"
     r"|eyJ[\w-]{8,}\.[\w-]+\.|Bearer [\w.-]{16})[\w.-]*"
-    r"|https://(hooks\.|\S*/webhook)\S*|-----BEGIN [A-Z ]*PRIVATE KEY(?s:.*)"
+    r"|https://(hooks\.|\S{,200}/webhook)\S*|-----BEGIN [A-Z ]*PRIVATE KEY(?s:.*)"
     # An entry of a connection string, of JSON or of a `repr`.
     rf"|(?<![\w/])(?i:{_SECRET.pattern}|accountkey|sharedaccess\w+)(=|[\"']: ?)"
     r"(?!(\d{1,3}|True|False)([,;&)\s]|$))"
