@@ -24,6 +24,8 @@ from tests.loggers.readers import (
 DATA = torch.arange(1.0, 8.0, dtype=torch.float64)
 PLAN = {"batch_size": 3, "steps": 6, "shuffle": False}
 
+TIMES = {f"time/{name}": ANY for name in ("elapsed", "seconds_per_step", "samples_per_second")}
+
 
 class Recorder:
     def __init__(self):
@@ -141,10 +143,9 @@ def test_a_name_is_no_pattern(tmp_path, wandb):
     wandb.teardown()
     curves = {name: [(step, value) for step in range(1, 7)] for name, value in row.items()}
     [file] = wandb_files(tmp_path)
-    times = {f"time/{name}": ANY for name in ("elapsed", "seconds_per_step", "samples_per_second")}
-    assert wandb_curves(file) == curves | times | {"top1": [(100, 5)]}
+    assert wandb_curves(file) == curves | TIMES | {"top1": [(100, 5)]}
     assert not any(record.metric.glob_name for record in wandb_records(file))
-    assert tensorboard_curves(directory / "tensorboard") == curves | times
+    assert tensorboard_curves(directory / "tensorboard") == curves | TIMES
 
 
 SIGNALS_ITS_PROCESSES = """
@@ -229,7 +230,8 @@ def test_two_processes_write_one_curve_and_feed_torchmetrics_each_sample_once(tm
     counts = {"val/tp": 2, "val/fp": 1, "val/tn": 3, "val/fn": 3}
     for folder in (tmp_path / "tensorboard", tmp_path / "own"):
         assert len(list(folder.iterdir())) == 1
-        assert tensorboard_curves(folder) == {key: [(1, n), (2, n)] for key, n in counts.items()}
+        curves = tensorboard_curves(folder)
+        assert curves == {key: [(1, n), (2, n)] for key, n in (counts | TIMES).items()}
 
 
 def test_construction_has_no_side_effects(tmp_path, wandb):
