@@ -18,12 +18,13 @@ def _identity() -> str:
 
 def child_number() -> int:
     """This process's rank, as far as that is known before the script has said so."""
-    os.environ.setdefault(_FIRST, _identity())
     told = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", _CHILDREN))
     return int(next(filter(str.isdecimal, told), 0))
 
 
 def number_children() -> None:
+    os.environ.setdefault(_FIRST, _identity())
+
     def start(original: Call, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         os.environ[_CHILDREN] = str(int(os.environ.get(_CHILDREN, "0")) + 1)
